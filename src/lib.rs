@@ -1,0 +1,7 @@
+//! A transparent metering reverse proxy for LLM inference servers.
+
+mod budget;
+mod meter;
+mod record;
+mod slo;
+mod wire;

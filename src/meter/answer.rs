@@ -1,0 +1,327 @@
+//! Adds a response's events up to its timings, its counts and its state.
+
+mod counts;
+
+use std::time::Duration;
+
+use super::text::Transcript;
+use super::{Moment, Observer};
+use crate::budget::Budget;
+use crate::record::{Fault, FinishReason};
+use crate::wire::{Delta, Dialect, Event, Item, MAX_CHOICES, Usage};
+
+#[derive(Default)]
+pub(super) struct Answer {
+    pub(super) last_byte: Moment,
+    /// Known once an event has been read.
+    pub(super) dialect: Option<&'static Dialect>,
+    /// The output as text: `None` when it is not needed, the fault when it could not be held.
+    pub(super) transcript: Option<Result<Transcript, Fault>>,
+    text_budget: Option<Budget>,
+    choices: Vec<Choice>,
+    /// The choices that have been heard of and have not finished, and those that have.
+    running: u32,
+    finished: u32,
+    /// The counts for the whole request, and the output since its output was last counted.
+    usage: Usage,
+    uncounted: Uncounted,
+    first_output: Option<Duration>,
+    first_answer: Option<Duration>,
+    last_output: Moment,
+    silence: Silence,
+    streamed_reasoning: bool,
+    called_tool: bool,
+    overflowed: bool,
+    state: State,
+    /// When `state` was entered, unless it is `Open`.
+    end: Option<Moment>,
+    /// What was skipped since the last event that could be read.
+    skipped: Option<Fault>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum State {
+    #[default]
+    Open,
+    /// Nothing but unknown shapes so far, so no deadline can be trusted.
+    Foreign,
+    /// Every choice has finished. Counts or an error may follow.
+    Finished,
+    Terminated,
+    Failed,
+    Blind(Fault),
+}
+
+#[derive(Default)]
+struct Choice {
+    heard_of: bool,
+    /// Its first and last output.
+    outputs: Option<(Duration, Duration)>,
+    events: u64,
+    /// The running count on its first output.
+    spent: Option<u64>,
+    finish: Option<FinishReason>,
+    usage: Usage,
+    uncounted: Uncounted,
+}
+
+/// Output that no reported count covers.
+#[derive(Clone, Copy, Default)]
+struct Uncounted {
+    events: u64,
+    bytes: u64,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Silence {
+    /// The longest gap between outputs, as the client saw it.
+    pub(super) seen: Duration,
+    /// The longest silence without the waits for the client, and its start.
+    pub(super) servers: Duration,
+    pub(super) began: Duration,
+}
+
+impl Answer {
+    pub(super) fn new(text: Option<&Budget>) -> Self {
+        let transcript = text.map(|budget| Ok(Transcript::new(budget)));
+        Self { transcript, text_budget: text.cloned(), ..Self::default() }
+    }
+
+    /// `choices` is how many the request asked for.
+    pub(super) fn read(&mut self, at: Moment, item: Item<'_>, choices: u32, to: &mut impl Observer) {
+        match item {
+            _ if self.state == State::Terminated => {}
+            Item::Event(event, dialect) => {
+                (self.dialect, self.skipped) = (Some(dialect), None);
+                self.event(at, event, choices, to);
+            }
+            Item::End if matches!(self.state, State::Foreign | State::Failed) => {}
+            Item::End => self.enter(State::Terminated, at),
+            Item::Skipped(fault) => {
+                // One fault for a run of them, so that garbage costs little.
+                if self.skipped.replace(fault).is_none() {
+                    to.fault(fault);
+                }
+                if self.dialect.is_none() {
+                    self.enter(State::Foreign, at);
+                }
+            }
+        }
+    }
+
+    /// Takes counts that are for the whole request.
+    pub(super) fn report(&mut self, usage: &Usage) {
+        self.usage.update(usage);
+        if usage.output().is_some() {
+            self.uncounted = Uncounted::default();
+        }
+    }
+
+    /// No answer is coming.
+    pub(super) fn close(&mut self, at: Moment) {
+        self.end.get_or_insert(at);
+    }
+
+    pub(super) fn go_blind(&mut self, at: Moment, fault: Fault) {
+        if !matches!(self.state, State::Terminated | State::Failed) {
+            self.enter(State::Blind(fault), at);
+        }
+    }
+
+    pub(super) fn keep_no_text(&mut self) {
+        (self.transcript, self.text_budget) = (None, None);
+    }
+
+    fn event(&mut self, at: Moment, event: &Event, choices: u32, to: &mut impl Observer) {
+        let usage = Some(&event.usage).filter(|usage| !usage.is_empty());
+        let mut running_count = usage.and_then(Usage::output).filter(|&count| count > 0);
+        if event.usage_choice.is_none() && self.first_output.is_some() {
+            // A count for the whole request says nothing about a choice that starts later.
+            running_count = None;
+        }
+        let mut overflowed = event.overflowed;
+        for delta in event.deltas() {
+            overflowed |= self.delta(at, delta, &mut running_count, to).is_none();
+        }
+        match (usage, event.usage_choice) {
+            (None, _) => {}
+            (Some(usage), None) => self.report(usage),
+            (Some(usage), Some(index)) => {
+                if let Some(choice) = self.choices.get_mut(index as usize) {
+                    choice.usage.update(usage);
+                    if usage.output().is_some() {
+                        choice.uncounted = Uncounted::default();
+                    }
+                }
+            }
+        }
+        if overflowed && !std::mem::replace(&mut self.overflowed, true) {
+            to.fault(Fault::TooManyChoices);
+        }
+
+        if event.error || self.state == State::Failed {
+            self.enter(State::Failed, at);
+        } else if event.done {
+            self.enter(State::Terminated, at);
+        } else if self.running == 0 && self.finished >= choices {
+            self.enter(State::Finished, at);
+        } else {
+            // Another prompt of a batch may start after the first has finished.
+            (self.state, self.end) = (State::Open, None);
+        }
+    }
+
+    /// `None` if there is no room for the choice.
+    fn delta(
+        &mut self,
+        at: Moment,
+        delta: &Delta,
+        running_count: &mut Option<u64>,
+        to: &mut impl Observer,
+    ) -> Option<()> {
+        let index = Some(delta.index() as usize).filter(|&index| index < MAX_CHOICES)?;
+        if index >= self.choices.len() {
+            self.choices.reserve_exact(usize::from(index == 0));
+            self.choices.resize_with(index + 1, Choice::default);
+        }
+        let choice = &mut self.choices[index];
+        self.running += u32::from(!std::mem::replace(&mut choice.heard_of, true));
+        if delta.finish.is_some() && std::mem::replace(&mut choice.finish, delta.finish).is_none() {
+            (self.running, self.finished) = (self.running - 1, self.finished + 1);
+        }
+        if !delta.has_output() {
+            return Some(());
+        }
+
+        match &mut choice.outputs {
+            Some((_, last)) => to.gap(at.elapsed.saturating_sub(std::mem::replace(last, at.elapsed))),
+            None => {
+                choice.outputs = Some((at.elapsed, at.elapsed));
+                // Choices that start in one event share its count.
+                choice.spent = *running_count;
+                *running_count = running_count.and(Some(0));
+            }
+        }
+        choice.events += 1;
+        let bytes = delta.answer.len + delta.reasoning.len + delta.tool.len;
+        for uncounted in [&mut choice.uncounted, &mut self.uncounted] {
+            uncounted.events += 1;
+            uncounted.bytes += bytes;
+        }
+
+        if self.first_output.is_some() {
+            self.silence.note(self.last_output, at, true);
+        }
+        self.first_output.get_or_insert(at.elapsed);
+        self.first_answer = self.first_answer.or(delta.has_answer().then_some(at.elapsed));
+        self.last_output = at;
+        self.streamed_reasoning |= delta.reasoning.len > 0;
+        self.called_tool |= delta.tool.len > 0;
+        if let Some(Err(fault)) = self.transcript.iter_mut().flatten().map(|text| text.push(delta)).next() {
+            self.transcript = Some(Err(fault));
+        }
+        Some(())
+    }
+
+    fn enter(&mut self, state: State, at: Moment) {
+        let was_foreign = self.state == State::Foreign && state != State::Foreign && self.dialect.is_some();
+        self.state = state;
+        // Output after a finish reason moves the end.
+        let end = self.end.filter(|end| !was_foreign && end.elapsed >= self.last_output.elapsed);
+        self.end = Some(end.unwrap_or(at));
+    }
+}
+
+/// What the events add up to.
+impl Answer {
+    pub(super) fn text_budget(&self) -> Option<&Budget> {
+        self.text_budget.as_ref()
+    }
+
+    pub(super) fn is_terminated(&self) -> bool {
+        self.state == State::Terminated
+    }
+
+    pub(super) fn is_finished(&self) -> bool {
+        matches!(self.state, State::Finished | State::Terminated)
+    }
+
+    pub(super) fn has_error(&self) -> bool {
+        self.state == State::Failed
+    }
+
+    /// Why nothing can be said of the answer, if that is so.
+    pub(super) fn unreadable(&self) -> Option<Fault> {
+        match self.state {
+            State::Blind(fault) => Some(fault),
+            State::Foreign => self.skipped,
+            _ if self.overflowed && self.usage.is_empty() => Some(Fault::TooManyChoices),
+            _ => None,
+        }
+    }
+
+    /// What the last events were skipped for. They may have been the answer's end.
+    pub(super) fn skipped(&self) -> Option<Fault> {
+        self.skipped
+    }
+
+    pub(super) fn end(&self) -> Option<Moment> {
+        self.end
+    }
+
+    pub(super) fn outputs(&self) -> Option<(Duration, Duration)> {
+        Some((self.first_output?, self.last_output.elapsed))
+    }
+
+    pub(super) fn first_answer(&self) -> Option<Duration> {
+        self.first_answer
+    }
+
+    /// The current wait for a first or next output.
+    pub(super) fn silence(&self, now: Moment) -> Duration {
+        match self.end {
+            Some(_) => Duration::ZERO,
+            None => now.server_time_since(self.last_output),
+        }
+    }
+
+    /// The longest silence after the first output, if there was any room for one.
+    pub(super) fn longest_silence(&self, until: Moment) -> Option<Silence> {
+        self.first_output?;
+        let mut silence = self.silence;
+        silence.note(self.last_output, until, !self.is_finished());
+        Some(silence)
+    }
+
+    pub(super) fn output_events(&self) -> u64 {
+        self.choices.iter().map(|choice| choice.events).sum()
+    }
+
+    /// The reason of the first choice that has one.
+    pub(super) fn finish_reason(&self) -> Option<FinishReason> {
+        match self.choices.iter().find_map(|choice| choice.finish)? {
+            FinishReason::Stop if self.called_tool && self.dialect?.stops_after_tools => {
+                Some(FinishReason::ToolCalls)
+            }
+            reason => Some(reason),
+        }
+    }
+
+    /// The choices that the model ended itself, with a token that has no text.
+    pub(super) fn natural_stops(&self) -> u64 {
+        let is_natural = |choice: &&Choice| matches!(choice.finish, Some(FinishReason::Stop | FinishReason::ToolCalls));
+        self.choices.iter().filter(is_natural).count() as u64
+    }
+}
+
+impl Silence {
+    fn note(&mut self, from: Moment, to: Moment, is_gap: bool) {
+        if is_gap {
+            self.seen = self.seen.max(to.elapsed.saturating_sub(from.elapsed));
+        }
+        let servers = to.server_time_since(from);
+        if servers > self.servers {
+            (self.servers, self.began) = (servers, from.elapsed);
+        }
+    }
+}

@@ -1,0 +1,214 @@
+//! Undoes a `Content-Encoding` on the side, in bounded memory and bounded time.
+
+use std::io::Write;
+
+use brotli_decompressor::{BrotliDecompressStream, BrotliResult, BrotliState, StandardAlloc};
+use flate2::write::MultiGzDecoder;
+use flate2::{Decompress, FlushDecompress, Status};
+use zstd::stream::raw::{DParameter, Operation};
+
+use crate::budget::{Budget, Share};
+use crate::record::Fault;
+
+pub struct Decoder {
+    encoding: Encoding,
+    /// `None` until `header` is long enough to tell the window's size.
+    codec: Option<Codec>,
+    header: Vec<u8>,
+    window: Share,
+    inflation: Inflation,
+}
+
+#[derive(Clone, Copy)]
+enum Encoding {
+    Gzip,
+    Deflate,
+    Brotli,
+    Zstd,
+}
+
+impl Decoder {
+    /// `None` for a body that is not encoded.
+    pub fn new(
+        content_encoding: Option<&[u8]>,
+        inflation: Inflation,
+        budget: &Budget,
+    ) -> Result<Option<Box<Self>>, Fault> {
+        let Some(name) = content_encoding else { return Ok(None) };
+        let encoding = match &name.trim_ascii().to_ascii_lowercase()[..] {
+            b"" | b"identity" => return Ok(None),
+            b"gzip" | b"x-gzip" => Encoding::Gzip,
+            b"deflate" => Encoding::Deflate,
+            b"br" => Encoding::Brotli,
+            b"zstd" => Encoding::Zstd,
+            _ => return Err(Fault::UnknownEncoding),
+        };
+        let (header, window) = (Vec::new(), budget.share());
+        Ok(Some(Box::new(Self { encoding, codec: None, header, window, inflation })))
+    }
+
+    /// Hands on all that can be decoded so far. After a fault the decoder is of no more use.
+    pub fn feed(&mut self, mut input: &[u8], emit: &mut dyn FnMut(&[u8])) -> Result<(), Fault> {
+        while self.codec.is_none() {
+            let Some((&byte, rest)) = input.split_first() else { return Ok(()) };
+            input = rest;
+            self.header.push(byte);
+            if let Some(window) = window_size(self.encoding, &self.header) {
+                if window > MAX_WINDOW || !self.window.grow_to(window as usize + TABLES) {
+                    return Err(Fault::DecoderBudget);
+                }
+                self.codec = Some(Codec::new(self.encoding, &self.header, window)?);
+                let header = std::mem::take(&mut self.header);
+                self.feed(&header, emit)?;
+            }
+        }
+        let mut output = [0; 16 << 10];
+        while let Some(codec) = &mut self.codec {
+            let (read, written) = codec.step(input, &mut output).ok_or(Fault::CorruptEncoding)?;
+            if (read, written) == (0, 0) {
+                break;
+            }
+            self.inflation.spend(read, written)?;
+            emit(&output[..written]);
+            input = &input[read..];
+        }
+        Ok(())
+    }
+}
+
+enum Codec {
+    Gzip(Box<MultiGzDecoder<Vec<u8>>>),
+    Deflate(Decompress),
+    Brotli(Box<BrotliState<StandardAlloc, StandardAlloc, StandardAlloc>>),
+    Zstd(zstd::stream::raw::Decoder<'static>),
+    /// The stream has ended. What follows is not part of it.
+    Ended,
+}
+
+impl Codec {
+    fn new(encoding: Encoding, header: &[u8], window: u64) -> Result<Self, Fault> {
+        Ok(match encoding {
+            Encoding::Gzip => Self::Gzip(Box::new(MultiGzDecoder::new(Vec::new()))),
+            Encoding::Deflate => {
+                // The standard asks for zlib's wrapper, and some servers leave it out.
+                let wrapped = matches!(*header, [method, flags]
+                    if method & 0x0f == 8 && u16::from_be_bytes([method, flags]) % 31 == 0);
+                Self::Deflate(Decompress::new(wrapped))
+            }
+            Encoding::Brotli => {
+                let alloc = StandardAlloc::default();
+                Self::Brotli(Box::new(BrotliState::new_strict(alloc, alloc, alloc)))
+            }
+            Encoding::Zstd => {
+                // A later frame may not claim more than the first was given.
+                let most = DParameter::WindowLogMax(window.ilog2());
+                let decoder = zstd::stream::raw::Decoder::new()
+                    .and_then(|mut decoder| decoder.set_parameter(most).map(|()| decoder));
+                Self::Zstd(decoder.map_err(|_| Fault::DecoderBudget)?)
+            }
+        })
+    }
+
+    /// The bytes read and written, or `None` if the input is corrupt.
+    fn step(&mut self, input: &[u8], output: &mut [u8]) -> Option<(usize, usize)> {
+        let (read, written, ended) = match self {
+            Self::Gzip(gzip) => {
+                let mut read = 0;
+                if gzip.get_ref().is_empty() && !input.is_empty() {
+                    // One write inflates 32 KiB at most, so this buffer stays small.
+                    read = gzip.write(input).ok()?;
+                    gzip.flush().ok()?;
+                }
+                let decoded = gzip.get_mut();
+                let written = decoded.len().min(output.len());
+                output[..written].copy_from_slice(&decoded[..written]);
+                decoded.drain(..written);
+                (read, written, false)
+            }
+            Self::Deflate(deflate) => {
+                let (read, written) = (deflate.total_in(), deflate.total_out());
+                let status = deflate.decompress(input, output, FlushDecompress::None).ok()?;
+                let (read, written) = (deflate.total_in() - read, deflate.total_out() - written);
+                (read as usize, written as usize, status == Status::StreamEnd)
+            }
+            Self::Brotli(state) => {
+                let (mut unread, mut room) = (input.len(), output.len());
+                let (mut read, mut written) = (0, 0);
+                match BrotliDecompressStream(
+                    &mut unread, &mut read, input, &mut room, &mut written, output, &mut 0, state,
+                ) {
+                    BrotliResult::ResultFailure => return None,
+                    result => (read, written, matches!(result, BrotliResult::ResultSuccess)),
+                }
+            }
+            Self::Zstd(zstd) => {
+                let status = zstd.run_on_buffers(input, output).ok()?;
+                (status.bytes_read, status.bytes_written, false)
+            }
+            Self::Ended => (0, 0, false),
+        };
+        if ended {
+            *self = Self::Ended;
+        }
+        Some((read, written))
+    }
+}
+
+/// The window that a stream which starts with `header` needs, or `None` if more must be seen.
+fn window_size(encoding: Encoding, header: &[u8]) -> Option<u64> {
+    match (encoding, header) {
+        (Encoding::Gzip | Encoding::Deflate, [_, _]) => Some(32 << 10),
+        // RFC 7932, section 9.1.
+        (Encoding::Brotli, &[byte]) => Some(match (byte & 1, byte >> 1 & 7) {
+            (0, _) => 1 << 16,
+            (_, bits) => 1 << (17 + bits),
+        }),
+        // RFC 8878, section 3.1.1.1. A frame of a single segment has its content's size instead.
+        (Encoding::Zstd, &[0x28, 0xb5, 0x2f, 0xfd, flags, window, ref rest @ ..]) => {
+            let size = if flags & 0x20 == 0 {
+                let base = 1u64 << (10 + (window >> 3));
+                base + base / 8 * u64::from(window & 7)
+            } else {
+                let dictionary = [0, 1, 2, 4][usize::from(flags & 3)];
+                let length = 1 << (flags >> 6);
+                let field = [&[window], rest].concat();
+                let field = field.get(dictionary..dictionary + length)?;
+                field.iter().rev().fold(0, |size, &byte| size << 8 | u64::from(byte)).saturating_add(256)
+            };
+            Some(size.max(1 << 17).checked_next_power_of_two().unwrap_or(u64::MAX))
+        }
+        (Encoding::Zstd, [_, _, _, _, _, _]) => Some(8 << 20),
+        _ => None,
+    }
+}
+
+/// How much a body may inflate, which bounds the time that it takes from other requests.
+#[derive(Clone, Copy)]
+pub struct Inflation {
+    allowance: usize,
+}
+
+impl Inflation {
+    /// Small, because any client can send one.
+    pub const REQUEST: Self = Self { allowance: 4 << 20 };
+    /// Room for a large and very regular answer, such as a batch of embeddings.
+    pub const RESPONSE: Self = Self { allowance: 48 << 20 };
+    /// What each encoded byte earns. Event streams repeat themselves, and shrink 20 to 30 times.
+    const RATIO: usize = 64;
+
+    fn spend(&mut self, read: usize, written: usize) -> Result<(), Fault> {
+        let earned = self.allowance.saturating_add(read * Self::RATIO);
+        self.allowance = earned.checked_sub(written).ok_or(Fault::InflationLimit)?;
+        Ok(())
+    }
+}
+
+/// For the windows and tables of all decoders together.
+pub const DECODER_BUDGET: usize = 256 << 20;
+/// Brotli's largest, and twice what HTTP allows zstd (RFC 9659).
+const MAX_WINDOW: u64 = 16 << 20;
+/// What a decoder needs beside its window.
+const TABLES: usize = 128 << 10;
+
+#[cfg(test)]
+mod tests;

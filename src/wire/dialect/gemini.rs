@@ -1,0 +1,52 @@
+//! Gemini's `generateContent`, on Google's own API and on Vertex.
+
+use super::prelude::*;
+
+pub static GEMINI: Dialect =
+    Dialect { stops_after_tools: true, ..Dialect::new("gemini", DOCUMENT, settle) };
+
+const DOCUMENT: Shape<Field> = Object(&[
+    ("candidates", Array(&CANDIDATE)),
+    ("usageMetadata", USAGE),
+    ("modelVersion", Value(Model)),
+    ("responseId", Value(Id)),
+    ("promptFeedback", Object(&[("blockReason", Value(Done))])),
+    ("error", Value(Error)),
+]);
+
+const CANDIDATE: Shape<Field> = Group(
+    Choice,
+    &[
+        ("content", Object(&[("parts", Array(&PART))])),
+        ("finishReason", Value(Finish)),
+        ("index", Value(Index)),
+    ],
+);
+
+const PART: Shape<Field> = Group(
+    Part,
+    &[
+        ("text", Text(Unsettled)),
+        ("thought", Value(Flag)),
+        ("functionCall", Object(&[("name", Text(Tool)), ("args", Raw(Tool))])),
+        ("executableCode", Object(&[("code", Text(Answer))])),
+        ("inlineData", Object(&[("data", Raw(Media))])),
+    ],
+);
+
+const USAGE: Shape<Field> = Object(&[
+    ("promptTokenCount", count(Counter::Input)),
+    ("cachedContentTokenCount", count(Counter::CachedInput)),
+    ("toolUsePromptTokenCount", count(Counter::ExtraInput)),
+    ("candidatesTokenCount", count(Counter::VisibleOutput)),
+    ("thoughtsTokenCount", count(Counter::Reasoning)),
+]);
+
+fn settle(event: &mut Event) {
+    event.recognised |= !event.usage.is_empty();
+    // A blocked prompt is a whole answer with no candidate.
+    if event.done && event.deltas().is_empty() {
+        event.open.finish = Some(FinishReason::ContentFilter);
+        event.close_choice();
+    }
+}

@@ -1,0 +1,31 @@
+//! Ollama's `/api/chat` and `/api/generate`.
+
+use super::openai::TOOL_CALLS;
+use super::prelude::*;
+
+pub static CHAT: Dialect = named("ollama_chat");
+pub static GENERATE: Dialect = named("ollama_generate");
+
+const fn named(name: &'static str) -> Dialect {
+    Dialect { stops_after_tools: true, ..Dialect::new(name, DOCUMENT, Event::close_choice) }
+}
+
+const DOCUMENT: Shape<Field> = Object(&[
+    ("model", Value(Model)),
+    (
+        "message",
+        Object(&[
+            ("content", Text(Answer)),
+            ("thinking", Text(Reasoning(0))),
+            ("tool_calls", TOOL_CALLS),
+        ]),
+    ),
+    ("response", Text(Answer)),
+    ("thinking", Text(Reasoning(0))),
+    ("tool_calls", TOOL_CALLS),
+    ("done", Value(Done)),
+    ("done_reason", Value(Finish)),
+    ("prompt_eval_count", count(Counter::Input)),
+    ("eval_count", count(Counter::Output)),
+    ("error", Value(Error)),
+]);

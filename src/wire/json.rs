@@ -1,0 +1,265 @@
+//! The incremental JSON pass: picks a few values out of a document of any size.
+//!
+//! A [`Shape`] says where those values are. The rest is skipped at `memchr` speed and checked
+//! only for closed strings and balanced brackets, so what Python writes (`NaN`, `-Infinity`,
+//! lone surrogates, repeated keys) does no harm. The state is one entry for each level of the
+//! shape and at most [`MAX_SCALAR`] bytes, whatever the document holds.
+
+mod skip;
+mod string;
+#[cfg(test)]
+mod tests;
+
+use crate::record::MAX_NAME;
+use skip::Skip;
+use string::Unescape;
+
+/// Where the wanted values of a document are. A value of another type than its shape is skipped.
+pub enum Shape<F: 'static> {
+    /// Any value but `null`, for [`Visitor::value`].
+    Value(F),
+    /// A string of any length, unescaped, for [`Visitor::text`].
+    Text(F),
+    /// A string's inside, an object or an array, as it is spelt, for [`Visitor::text`].
+    Raw(F),
+    Object(Keys<F>),
+    /// An object whose end is reported to [`Visitor::end`].
+    Group(F, Keys<F>),
+    Array(&'static Shape<F>),
+    /// The first of these that takes the value's type.
+    Either(&'static [Shape<F>]),
+}
+
+pub type Keys<F> = &'static [(&'static str, Shape<F>)];
+
+impl<F> Shape<F> {
+    /// The shape for a value that starts with `first`.
+    fn select(&'static self, first: u8) -> Option<&'static Self> {
+        match (self, first) {
+            (Self::Either(shapes), _) => shapes.iter().find_map(|shape| shape.select(first)),
+            (Self::Value(_), _)
+            | (Self::Text(_), b'"')
+            | (Self::Raw(_), b'"' | b'{' | b'[')
+            | (Self::Object(_) | Self::Group(..), b'{')
+            | (Self::Array(_), b'[') => Some(self),
+            _ => None,
+        }
+    }
+}
+
+pub trait Visitor<F> {
+    fn value(&mut self, field: F, value: Value<'_>);
+    /// One more piece of a `Text` or `Raw`. It may be empty, or end inside a character.
+    fn text(&mut self, field: F, piece: &[u8]);
+    /// The end of a `Text`, `Raw` or `Group`.
+    fn end(&mut self, field: F);
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Value<'a> {
+    Bool(bool),
+    Number(&'a [u8]),
+    /// Unescaped, and cut to [`MAX_SCALAR`] bytes.
+    String(&'a [u8]),
+    /// An object or an array, whose contents are skipped.
+    Container,
+}
+
+impl Value<'_> {
+    /// A whole number that can be a count. `5.0` is one; `-1`, which means "no limit", is not.
+    pub fn count(self) -> Option<u32> {
+        let Self::Number(digits) = self else { return None };
+        let digits = str::from_utf8(digits).ok()?;
+        digits.parse().ok().or_else(|| {
+            let number: f64 = digits.parse().ok()?;
+            (f64::from(number as u32) == number).then_some(number as u32)
+        })
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Malformed;
+
+/// Reads one document.
+pub struct Parser<F: 'static> {
+    root: &'static Shape<F>,
+    /// The objects and arrays that were entered, outermost first.
+    open: Vec<&'static Shape<F>>,
+    /// The shape of the value that comes next or is being read, if that value is wanted.
+    wanted: Option<&'static Shape<F>>,
+    state: State,
+    scalar: Vec<u8>,
+}
+
+enum State {
+    Value,
+    /// Just inside an object or an array, which may be empty.
+    First,
+    Key,
+    InKey(Unescape),
+    Colon,
+    InString(Unescape),
+    InLiteral,
+    Skipping(Skip),
+    AfterValue,
+    Done,
+}
+
+impl<F: Copy> Parser<F> {
+    pub fn new(root: &'static Shape<F>) -> Self {
+        Self { root, open: Vec::new(), wanted: Some(root), state: State::Value, scalar: Vec::new() }
+    }
+
+    /// Gets ready for another document.
+    pub fn reset(&mut self) {
+        self.open.clear();
+        self.wanted = Some(self.root);
+        self.state = State::Value;
+    }
+
+    pub fn is_done(&self) -> bool {
+        matches!(self.state, State::Done)
+    }
+
+    /// Reads until `input` or the document ends, and leaves what follows the document in `input`.
+    pub fn feed(&mut self, input: &mut &[u8], to: &mut impl Visitor<F>) -> Result<(), Malformed> {
+        while let Some(&byte) = input.first() {
+            match &mut self.state {
+                State::Done => break,
+                State::InKey(unescape) => {
+                    if unescape.feed(input, |piece| keep(&mut self.scalar, piece)) {
+                        self.wanted = self.look_up_key();
+                        self.state = State::Colon;
+                    }
+                }
+                State::InString(unescape) => {
+                    let closed = unescape.feed(input, |piece| match self.wanted {
+                        Some(Shape::Text(field)) => to.text(*field, piece),
+                        _ => keep(&mut self.scalar, piece),
+                    });
+                    if closed {
+                        if let Some(Shape::Value(field)) = self.wanted {
+                            to.value(*field, Value::String(&self.scalar));
+                        }
+                        self.end_value(to);
+                    }
+                }
+                State::Skipping(skip) => {
+                    let (contents, closed) = skip.feed(input);
+                    if let Some(Shape::Raw(field)) = self.wanted {
+                        to.text(*field, contents);
+                    }
+                    if closed {
+                        self.end_value(to);
+                    }
+                }
+                State::InLiteral => self.literal(input, to)?,
+                _ if byte.is_ascii_whitespace() => *input = input.trim_ascii_start(),
+                State::Value => self.begin_value(byte, input, to),
+                _ => self.punctuation(byte, input, to)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn begin_value(&mut self, first: u8, input: &mut &[u8], to: &mut impl Visitor<F>) {
+        self.wanted = self.wanted.and_then(|shape| shape.select(first));
+        self.scalar.clear();
+        if !matches!(first, b'"' | b'{' | b'[') {
+            self.state = State::InLiteral;
+            return;
+        }
+        *input = &input[1..];
+        self.state = match (self.wanted, first) {
+            (Some(Shape::Value(_) | Shape::Text(_)), b'"') => State::InString(Unescape::default()),
+            (Some(shape @ (Shape::Object(_) | Shape::Group(..) | Shape::Array(_))), _) => {
+                self.open.push(shape);
+                State::First
+            }
+            (Some(Shape::Value(field)), _) => {
+                to.value(*field, Value::Container);
+                State::Skipping(Skip::new(first))
+            }
+            (Some(Shape::Raw(field)), b'{' | b'[') => {
+                to.text(*field, &[first]);
+                State::Skipping(Skip::new(first))
+            }
+            _ => State::Skipping(Skip::new(first)),
+        };
+    }
+
+    /// A number, `true`, `false` or `null`, which only the byte after it ends.
+    fn literal(&mut self, input: &mut &[u8], to: &mut impl Visitor<F>) -> Result<(), Malformed> {
+        let is_part = |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'+' | b'-' | b'.');
+        let (part, rest) = input.split_at(input.iter().take_while(|byte| is_part(byte)).count());
+        keep(&mut self.scalar, part);
+        *input = rest;
+        if rest.is_empty() {
+            return Ok(());
+        }
+        let value = match &self.scalar[..] {
+            b"null" => None,
+            b"true" => Some(Value::Bool(true)),
+            b"false" => Some(Value::Bool(false)),
+            number @ ([b'-' | b'0'..=b'9', ..] | b"NaN" | b"Infinity") => Some(Value::Number(number)),
+            _ => return Err(Malformed),
+        };
+        if let (Some(Shape::Value(field)), Some(value)) = (self.wanted, value) {
+            to.value(*field, value);
+        }
+        self.end_value(to);
+        Ok(())
+    }
+
+    fn punctuation(
+        &mut self,
+        byte: u8,
+        input: &mut &[u8],
+        to: &mut impl Visitor<F>,
+    ) -> Result<(), Malformed> {
+        let item = match self.open.last() {
+            Some(Shape::Array(item)) => Some(*item),
+            _ => None,
+        };
+        match (&self.state, byte, item) {
+            (State::First | State::AfterValue, b'}', None)
+            | (State::First | State::AfterValue, b']', Some(_)) => {
+                self.wanted = self.open.pop();
+                self.end_value(to);
+            }
+            (State::First | State::Key, b'"', None) => {
+                self.scalar.clear();
+                self.state = State::InKey(Unescape::default());
+            }
+            (State::Colon, b':', _) => self.state = State::Value,
+            (State::AfterValue, b',', None) => self.state = State::Key,
+            (State::AfterValue, b',', Some(_)) => (self.wanted, self.state) = (item, State::Value),
+            (State::First, _, Some(_)) => {
+                (self.wanted, self.state) = (item, State::Value);
+                return Ok(());
+            }
+            _ => return Err(Malformed),
+        }
+        *input = &input[1..];
+        Ok(())
+    }
+
+    fn look_up_key(&self) -> Option<&'static Shape<F>> {
+        let (Shape::Object(keys) | Shape::Group(_, keys)) = self.open.last()? else { return None };
+        keys.iter().find(|(key, _)| key.as_bytes() == self.scalar).map(|(_, shape)| shape)
+    }
+
+    fn end_value(&mut self, to: &mut impl Visitor<F>) {
+        if let Some(Shape::Text(field) | Shape::Raw(field) | Shape::Group(field, _)) = self.wanted {
+            to.end(*field);
+        }
+        self.state = if self.open.is_empty() { State::Done } else { State::AfterValue };
+    }
+}
+
+fn keep(scalar: &mut Vec<u8>, piece: &[u8]) {
+    scalar.extend_from_slice(&piece[..piece.len().min(MAX_SCALAR - scalar.len())]);
+}
+
+/// The longest name, and the rest of a character that begins within it.
+const MAX_SCALAR: usize = MAX_NAME + 4;

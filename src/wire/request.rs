@@ -1,0 +1,343 @@
+//! Reads what a request asks for, as its body passes.
+//!
+//! One table serves every API, since no two give a key different meanings.
+
+use super::decode::{Decoder, Inflation};
+use super::dialect::Dialect;
+use super::json::{Parser, Shape, Value, Visitor};
+use super::route::{Route, Streams};
+use crate::budget::Budget;
+use crate::record::{Fault, Operation, name_from};
+
+/// What is known of a request so far.
+pub struct Request {
+    route: Route,
+    model: Option<String>,
+    stream: Option<bool>,
+    operation: Option<Operation>,
+    choices_per_prompt: u32,
+    prompts: u64,
+    max_tokens: Option<u32>,
+    prompt_bytes: u64,
+    token_ids: u64,
+    body_bytes: u64,
+}
+
+impl Request {
+    pub fn model(&self) -> Option<&str> {
+        // Gemini's embedding requests repeat the path's name with a prefix.
+        let in_body = self.model.as_deref();
+        let repeats = in_body.and_then(|model| model.strip_prefix("models/"));
+        match self.route.model.as_deref() {
+            Some(in_path) if in_body.is_none() || repeats == Some(in_path) => Some(in_path),
+            _ => in_body,
+        }
+    }
+
+    pub fn operation(&self) -> Operation {
+        self.route.operation.or(self.operation).unwrap_or(Operation::Completion)
+    }
+
+    /// The API that the response will most likely speak.
+    pub fn api(&self) -> &'static str {
+        self.dialects()[0].name
+    }
+
+    pub fn expects_stream(&self) -> bool {
+        match self.route.streams {
+            Streams::Always => true,
+            Streams::ByDefault => self.stream.unwrap_or(true),
+            Streams::OnRequest => self.stream.unwrap_or(false),
+            Streams::Never => false,
+        }
+    }
+
+    pub fn choices_per_prompt(&self) -> u32 {
+        self.choices_per_prompt
+    }
+
+    /// How many choices a whole answer has.
+    pub fn choices(&self) -> u64 {
+        self.prompts.max(1).saturating_mul(self.choices_per_prompt.into())
+    }
+
+    /// The request's own limit on each choice.
+    pub fn max_tokens(&self) -> Option<u64> {
+        self.max_tokens.map(u64::from)
+    }
+
+    pub fn body_bytes(&self) -> u64 {
+        self.body_bytes
+    }
+
+    /// A token for every four bytes of the prompt's text, which leaves images out.
+    pub fn estimated_tokens(&self) -> u64 {
+        match (self.prompt_bytes, self.token_ids) {
+            (0, 0) => self.body_bytes.div_ceil(4),
+            (bytes, ids) => bytes.div_ceil(4) + ids,
+        }
+    }
+
+    pub(super) fn dialects(&self) -> &'static [&'static Dialect] {
+        self.route.dialects(self.operation())
+    }
+
+    /// The path promises a stream, so a JSON array is one and not a batch.
+    pub(super) fn always_streams(&self) -> bool {
+        self.route.streams == Streams::Always
+    }
+}
+
+impl Visitor<Field> for Request {
+    fn value(&mut self, field: Field, value: Value<'_>) {
+        match (field, value) {
+            (Field::Model, Value::String(model @ [_, ..])) => self.model = Some(name_from(model)),
+            (Field::Stream, Value::Bool(stream)) => self.stream = Some(stream),
+            (Field::Choices, _) => self.choices_per_prompt = value.count().unwrap_or(1).max(1),
+            // Of two limits, the larger can only make a deadline late.
+            (Field::MaxTokens, _) => self.max_tokens = self.max_tokens.max(value.count().filter(|&n| n > 0)),
+            (Field::TokenId, Value::Number(_)) => self.token_ids += 1,
+            _ => {}
+        }
+    }
+
+    fn text(&mut self, _: Field, piece: &[u8]) {
+        self.prompt_bytes += piece.len() as u64;
+    }
+
+    fn end(&mut self, field: Field) {
+        match field {
+            Field::Prompt => self.prompts += 1,
+            Field::Implies(operation) => self.operation = Some(operation),
+            _ => {}
+        }
+    }
+}
+
+pub struct RequestReader {
+    request: Request,
+    /// `None` once the body has turned out unreadable.
+    parser: Option<Parser<Field>>,
+    decoder: Result<Option<Box<Decoder>>, Fault>,
+}
+
+impl RequestReader {
+    pub fn new(route: Route, content_encoding: Option<&[u8]>, decoders: &Budget) -> Self {
+        Self {
+            request: Request {
+                route,
+                model: None,
+                stream: None,
+                operation: None,
+                choices_per_prompt: 1,
+                prompts: 0,
+                max_tokens: None,
+                prompt_bytes: 0,
+                token_ids: 0,
+                body_bytes: 0,
+            },
+            parser: Some(Parser::new(&DOCUMENT)),
+            decoder: Decoder::new(content_encoding, Inflation::REQUEST, decoders),
+        }
+    }
+
+    pub fn request(&self) -> &Request {
+        &self.request
+    }
+
+    /// Reads on, and shows the decoded bytes to `copy`. Only the first fault is returned.
+    pub fn feed(&mut self, bytes: &[u8], mut copy: impl FnMut(&[u8])) -> Result<(), Fault> {
+        let Some(parser) = &mut self.parser else {
+            self.request.body_bytes += bytes.len() as u64;
+            return Ok(());
+        };
+        let mut result = Ok(());
+        let mut read = |mut piece: &[u8]| {
+            copy(piece);
+            let seen = self.request.body_bytes;
+            self.request.body_bytes += piece.len() as u64;
+            piece = super::without_bom(seen, piece);
+            if result.is_ok() && parser.feed(&mut piece, &mut self.request).is_err() {
+                result = Err(Fault::MalformedRequest);
+            }
+        };
+        let decoded = match &mut self.decoder {
+            Ok(None) => {
+                read(bytes);
+                Ok(())
+            }
+            Ok(Some(decoder)) => decoder.feed(bytes, &mut read),
+            Err(fault) => Err(*fault),
+        };
+        decoded.and(result).inspect_err(|_| self.close())
+    }
+
+    /// Frees what only reading needs.
+    pub fn close(&mut self) {
+        (self.parser, self.decoder) = (None, Ok(None));
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Field {
+    Model,
+    Stream,
+    Choices,
+    MaxTokens,
+    /// Text that the model reads.
+    Input,
+    /// Input that gets choices of its own.
+    Prompt,
+    TokenId,
+    /// Input whose key tells the operation, where the path does not.
+    Implies(Operation),
+}
+
+use Field::*;
+use Shape::{Array, Either, Group, Object, Raw};
+
+static DOCUMENT: Shape<Field> = Object(&[
+    ("model", Shape::Value(Model)),
+    ("stream", Shape::Value(Stream)),
+    ("messages", Array(&Group(Implies(Operation::Chat), MESSAGE))),
+    ("prompt", PROMPTS),
+    ("text", Either(&[Object(&[]), PROMPTS])),
+    ("input_ids", PROMPTS),
+    ("input", Either(&[Array(&INPUT_ITEM), Raw(Implies(Operation::Embedding))])),
+    ("contents", Array(&PARTS)),
+    ("content", Either(&[PARTS, Raw(Input)])),
+    ("requests", Array(&Object(&[("content", PARTS)]))),
+    ("systemInstruction", PARTS),
+    ("system", CONTENT),
+    ("instructions", Raw(Input)),
+    ("tools", Raw(Input)),
+    ("inputs", Raw(Input)),
+    ("text_input", Raw(Input)),
+    ("input_prefix", Raw(Input)),
+    ("input_suffix", Raw(Input)),
+    ("texts", Raw(Input)),
+    ("query", Raw(Input)),
+    ("documents", Raw(Implies(Operation::Rerank))),
+    ("n", Shape::Value(Choices)),
+    ("n_cmpl", Shape::Value(Choices)),
+    ("max_tokens", Shape::Value(MaxTokens)),
+    ("max_completion_tokens", Shape::Value(MaxTokens)),
+    ("max_output_tokens", Shape::Value(MaxTokens)),
+    ("n_predict", Shape::Value(MaxTokens)),
+    ("options", SAMPLING),
+    ("parameters", SAMPLING),
+    ("sampling_params", SAMPLING),
+    ("generationConfig", SAMPLING),
+    ("generation_config", SAMPLING),
+]);
+
+const MESSAGE: super::json::Keys<Field> =
+    &[("content", CONTENT), ("tool_calls", Raw(Input)), ("arguments", Raw(Input)), ("output", Raw(Input))];
+
+const CONTENT: Shape<Field> = Either(&[
+    Array(&Object(&[
+        ("text", Raw(Input)),
+        ("input", Raw(Input)),
+        ("content", Either(&[Array(&TEXT), Raw(Input)])),
+    ])),
+    Raw(Input),
+]);
+
+const INPUT_ITEM: Shape<Field> =
+    Either(&[Object(MESSAGE), TOKEN_IDS, Raw(Implies(Operation::Embedding)), Shape::Value(TokenId)]);
+const PROMPTS: Shape<Field> =
+    Either(&[Array(&Either(&[TOKEN_IDS, Raw(Prompt), Shape::Value(TokenId)])), Raw(Prompt)]);
+const TOKEN_IDS: Shape<Field> = Array(&Shape::Value(TokenId));
+const PARTS: Shape<Field> = Object(&[("parts", Array(&TEXT))]);
+const TEXT: Shape<Field> = Object(&[("text", Raw(Input))]);
+
+const SAMPLING: Shape<Field> = Object(&[
+    ("max_tokens", Shape::Value(MaxTokens)),
+    ("max_new_tokens", Shape::Value(MaxTokens)),
+    ("num_predict", Shape::Value(MaxTokens)),
+    ("maxOutputTokens", Shape::Value(MaxTokens)),
+    ("max_output_tokens", Shape::Value(MaxTokens)),
+    ("n", Shape::Value(Choices)),
+    ("candidateCount", Shape::Value(Choices)),
+]);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(path: &str, body: &str) -> Request {
+        let mut reader = RequestReader::new(Route::of(path).unwrap(), None, &Budget::new(0));
+        for byte in body.as_bytes().chunks(1) {
+            reader.feed(byte, |_| ()).unwrap();
+        }
+        reader.request
+    }
+
+    #[test]
+    fn only_the_top_level_names_the_model() {
+        let body = r#"{"messages":[{"model":"no","content":"\"model\":\"no\""}],"mod\u0065l":"a\/b"}"#;
+        assert_eq!(read("/v1/chat/completions", body).model(), Some("a/b"));
+        assert_eq!(read("/v1/chat/completions", "\u{feff}{\"model\":\"m\"}").model(), Some("m"));
+        assert_eq!(read("/v1/chat/completions", r#"{"model":""}"#).model(), None);
+        assert_eq!(read("/models/e:embedContent", r#"{"model":"models/e"}"#).model(), Some("e"));
+        assert_eq!(read("/deployments/d/completions", r#"{"model":"m"}"#).model(), Some("m"));
+    }
+
+    #[test]
+    fn the_flag_the_path_or_the_default_expects_a_stream() {
+        for (path, body, expected) in [
+            ("/v1/chat/completions", "{}", false),
+            ("/v1/chat/completions", r#"{"stream":true}"#, true),
+            ("/api/chat", r#"{"stream":null}"#, true),
+            ("/api/chat", r#"{"stream":false}"#, false),
+            ("/generate_stream", r#"{"stream":false}"#, true),
+            ("/v2/models/m/generate", r#"{"stream":true}"#, false),
+            ("/v1/embeddings", r#"{"stream":true}"#, false),
+        ] {
+            assert_eq!(read(path, body).expects_stream(), expected, "{path} {body}");
+        }
+    }
+
+    #[test]
+    fn limits_and_choices_are_found_in_every_spelling() {
+        for (body, max_tokens, choices) in [
+            (r#"{"max_tokens":5,"max_completion_tokens":7,"n":2}"#, Some(7), 2),
+            (r#"{"prompt":["a","b","c"],"n":2,"n_predict":-1}"#, None, 6),
+            (r#"{"generationConfig":{"maxOutputTokens":9,"candidateCount":3}}"#, Some(9), 3),
+            (r#"{"options":{"num_predict":4.0},"n":0,"prompt":[1,2]}"#, Some(4), 1),
+            (r#"{"max_tokens":0,"text":{"format":{}}}"#, None, 1),
+        ] {
+            let request = read("/v1/completions", body);
+            assert_eq!((request.max_tokens(), request.choices()), (max_tokens, choices), "{body}");
+        }
+    }
+
+    #[test]
+    fn the_estimate_counts_text_and_ids_but_no_images() {
+        let image = r#"{"type":"image_url","image_url":{"url":"data:image/png;base64,AAAAAAAAAAAA"}}"#;
+        let chat = format!(r#"{{"messages":[{{"content":"1234"}},{{"content":[{image},{{"text":"56789"}}]}}]}}"#);
+        assert_eq!(read("/v1/chat/completions", &chat).estimated_tokens(), 3);
+        assert_eq!(read("/v1/completions", r#"{"prompt":[[1,2,3],[40000]]}"#).estimated_tokens(), 4);
+        assert_eq!(read("/v1/completions", r#"{"unknown":"12"}"#).estimated_tokens(), 4);
+    }
+
+    #[test]
+    fn the_body_tells_what_an_invocation_is() {
+        for (body, api) in [
+            (r#"{"messages":[{}]}"#, "openai_chat"),
+            (r#"{"input":["a"]}"#, "embeddings"),
+            (r#"{"query":"q","documents":["a"]}"#, "rerank"),
+            (r#"{"inputs":"a"}"#, "tgi"),
+        ] {
+            assert_eq!(read("/invocations", body).api(), api);
+        }
+    }
+
+    #[test]
+    fn a_body_that_is_no_json_is_one_fault() {
+        let mut reader = RequestReader::new(Route::of("/").unwrap(), None, &Budget::new(0));
+        assert_eq!(reader.feed(b"model=m", |_| ()), Err(Fault::MalformedRequest));
+        assert_eq!(reader.feed(b"&more", |_| ()), Ok(()));
+        assert_eq!(reader.request().body_bytes(), 12);
+    }
+}
