@@ -76,7 +76,12 @@ struct Head {
 
 impl Meter {
     /// With a `text` budget, the prompt and the answer are kept for a tokenizer.
-    pub fn new(route: Route, headers: Headers<'_>, decoders: &Budget, text: Option<&Budget>) -> Self {
+    pub fn new(
+        route: Route,
+        headers: Headers<'_>,
+        decoders: &Budget,
+        text: Option<&Budget>,
+    ) -> Self {
         let length = headers("content-length").and_then(|n| str::from_utf8(n).ok()?.parse().ok());
         Self {
             request: RequestReader::new(route, headers("content-encoding"), decoders),
@@ -137,20 +142,31 @@ impl Meter {
     /// objectives if it has missed them by now, and says whether it has.
     pub fn classify_if_overdue(&mut self, objectives: Objectives, now: Moment) -> bool {
         let terms = Terms { objectives, stream_expected: true };
-        let is_overdue = objectives.judge(&self.facts(terms, now, None)).is_some_and(|verdict| {
-            verdict.is_miss() && verdict != Verdict::Failed
-        });
+        let is_overdue = objectives
+            .judge(&self.facts(terms, now, None))
+            .is_some_and(|verdict| verdict.is_miss() && verdict != Verdict::Failed);
         self.terms = self.terms.or(is_overdue.then_some(terms));
         is_overdue
     }
 
-    pub fn response_head(&mut self, at: Moment, status: u16, headers: Headers<'_>, to: &mut impl Observer) {
+    pub fn response_head(
+        &mut self,
+        at: Moment,
+        status: u16,
+        headers: Headers<'_>,
+        to: &mut impl Observer,
+    ) {
         let mut streamed = false;
         if Outcome::of_status(status).is_some() {
             self.answer.close(at);
             self.prompt.release();
         } else {
-            match ResponseReader::new(self.request(), headers, &self.decoders, self.answer.text_budget()) {
+            match ResponseReader::new(
+                self.request(),
+                headers,
+                &self.decoders,
+                self.answer.text_budget(),
+            ) {
                 Ok(response) => {
                     streamed = response.is_streamed();
                     self.answer.report(response.usage_in_headers());
@@ -169,7 +185,8 @@ impl Meter {
         let (Some(response), Some(head)) = (&mut self.response, &mut self.head) else { return };
         let choices = self.request.request().choices_per_prompt();
         self.answer.last_byte = at;
-        let result = response.feed(bytes, &mut |item: Item<'_>| self.answer.read(at, item, choices, to));
+        let result =
+            response.feed(bytes, &mut |item: Item<'_>| self.answer.read(at, item, choices, to));
         head.streamed = response.is_streamed();
         if let Err(fault) = result {
             self.go_blind(at, fault, to);
@@ -193,7 +210,8 @@ impl Meter {
         }
         self.ending = Some((ending, at));
         if let Some(response) = &mut self.response {
-            let (last_byte, choices) = (self.answer.last_byte, self.request.request().choices_per_prompt());
+            let (last_byte, choices) =
+                (self.answer.last_byte, self.request.request().choices_per_prompt());
             response.finish(&mut |item: Item<'_>| self.answer.read(last_byte, item, choices, to));
         }
     }
@@ -230,7 +248,8 @@ impl Meter {
 
     /// The outcome and its cause, where no ending can change them.
     fn certain_outcome(&self) -> Option<(Outcome, &'static str)> {
-        let by_status = Outcome::of_status(self.head?.status).map(|outcome| (outcome, "http_status"));
+        let by_status =
+            Outcome::of_status(self.head?.status).map(|outcome| (outcome, "http_status"));
         by_status.or(self.answer.has_error().then_some((Outcome::UpstreamError, "error_in_body")))
     }
 

@@ -33,12 +33,15 @@ impl Classes {
         model: Option<&str>,
         has_header: impl Fn(&str, &WildMatch) -> bool,
     ) -> &Arc<Class> {
-        let matches = |Match { model: pattern, operation: kind, upstream: name, headers }: &Match| {
-            name.as_ref().is_none_or(|name| name == upstream)
-                && kind.is_none_or(|kind| kind == operation)
-                && pattern.as_ref().is_none_or(|pattern| model.is_some_and(|m| pattern.matches(m)))
-                && headers.iter().all(|(name, value)| has_header(name, value))
-        };
+        let matches =
+            |Match { model: pattern, operation: kind, upstream: name, headers }: &Match| {
+                name.as_ref().is_none_or(|name| name == upstream)
+                    && kind.is_none_or(|kind| kind == operation)
+                    && pattern
+                        .as_ref()
+                        .is_none_or(|pattern| model.is_some_and(|m| pattern.matches(m)))
+                    && headers.iter().all(|(name, value)| has_header(name, value))
+            };
         self.listed.iter().find(|class| matches(&class.matches)).unwrap_or(&self.default)
     }
 
@@ -103,7 +106,9 @@ impl Objectives {
 }
 
 /// The latency constraints of MLPerf Inference's language-model scenarios.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumString, IntoStaticStr, VariantArray, VariantNames)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, EnumString, IntoStaticStr, VariantArray, VariantNames,
+)]
 #[strum(serialize_all = "kebab-case")]
 pub enum Preset {
     MlperfInteractive,
@@ -143,7 +148,10 @@ mod tests {
         };
         let big = || Match { model: Some(WildMatch::new("big-*")), ..Match::default() };
         let listed = vec![
-            class("gold", Match { headers: vec![("x-tier".into(), WildMatch::new("gold"))], ..big() }),
+            class(
+                "gold",
+                Match { headers: vec![("x-tier".into(), WildMatch::new("gold"))], ..big() },
+            ),
             class("far", Match { upstream: Some("b".into()), ..Match::default() }),
             class("search", Match { operation: Some(Operation::Embedding), ..Match::default() }),
             class("big", big()),

@@ -88,7 +88,13 @@ impl Answer {
     }
 
     /// `choices` is how many the request asked for.
-    pub(super) fn read(&mut self, at: Moment, item: Item<'_>, choices: u32, to: &mut impl Observer) {
+    pub(super) fn read(
+        &mut self,
+        at: Moment,
+        item: Item<'_>,
+        choices: u32,
+        to: &mut impl Observer,
+    ) {
         match item {
             _ if self.state == State::Terminated => {}
             Item::Event(event, dialect) => {
@@ -194,7 +200,9 @@ impl Answer {
         }
 
         match &mut choice.outputs {
-            Some((_, last)) => to.gap(at.elapsed.saturating_sub(std::mem::replace(last, at.elapsed))),
+            Some((_, last)) => {
+                to.gap(at.elapsed.saturating_sub(std::mem::replace(last, at.elapsed)))
+            }
             None => {
                 choice.outputs = Some((at.elapsed, at.elapsed));
                 // Choices that start in one event share its count.
@@ -217,14 +225,17 @@ impl Answer {
         self.last_output = at;
         self.streamed_reasoning |= delta.reasoning.len > 0;
         self.called_tool |= delta.tool.len > 0;
-        if let Some(Err(fault)) = self.transcript.iter_mut().flatten().map(|text| text.push(delta)).next() {
+        if let Some(Err(fault)) =
+            self.transcript.iter_mut().flatten().map(|text| text.push(delta)).next()
+        {
             self.transcript = Some(Err(fault));
         }
         Some(())
     }
 
     fn enter(&mut self, state: State, at: Moment) {
-        let was_foreign = self.state == State::Foreign && state != State::Foreign && self.dialect.is_some();
+        let was_foreign =
+            self.state == State::Foreign && state != State::Foreign && self.dialect.is_some();
         self.state = state;
         // Output after a finish reason moves the end.
         let end = self.end.filter(|end| !was_foreign && end.elapsed >= self.last_output.elapsed);
@@ -309,7 +320,9 @@ impl Answer {
 
     /// The choices that the model ended itself, with a token that has no text.
     pub(super) fn natural_stops(&self) -> u64 {
-        let is_natural = |choice: &&Choice| matches!(choice.finish, Some(FinishReason::Stop | FinishReason::ToolCalls));
+        let is_natural = |choice: &&Choice| {
+            matches!(choice.finish, Some(FinishReason::Stop | FinishReason::ToolCalls))
+        };
         self.choices.iter().filter(is_natural).count() as u64
     }
 }

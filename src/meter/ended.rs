@@ -109,7 +109,8 @@ impl Ended {
         let (cached, reasoning) = (cached.flatten(), reasoning.flatten());
         let facts = Facts {
             tpot: output.filter(|_| facts.streamed).and_then(|output| answer.tpot(output)),
-            uncached_input: input.map_or(facts.uncached_input, |input| input.tokens - cached.unwrap_or(0)),
+            uncached_input: input
+                .map_or(facts.uncached_input, |input| input.tokens - cached.unwrap_or(0)),
             output_tokens: output.map(|output| output.tokens),
             ..facts
         };
@@ -141,7 +142,10 @@ impl Ended {
             slo: Some(class.name.clone()),
             labels: Some(context.labels),
             streamed: Some(facts.streamed),
-            status: meter.head.map(|head| head.status).or(meter.ending.and_then(|(ending, _)| ending.status())),
+            status: meter
+                .head
+                .map(|head| head.status)
+                .or(meter.ending.and_then(|(ending, _)| ending.status())),
             outcome: *outcome,
             error: cause.map(Into::into),
             verdict,
@@ -156,7 +160,8 @@ impl Ended {
             elapsed_seconds: Seconds(at.elapsed),
             client_wait_seconds: Some(Seconds(facts.upload_wait + facts.read_wait)),
             generation_tokens_per_second: facts.tpot.and_then(|tpot| rate(1.0, tpot)),
-            end_to_end_tokens_per_second: output.and_then(|output| rate(output.tokens as f64, duration)),
+            end_to_end_tokens_per_second: output
+                .and_then(|output| rate(output.tokens as f64, duration)),
             input_tokens: input.map(|input| input.tokens),
             cached_input_tokens: cached,
             output_tokens: facts.output_tokens,
@@ -210,7 +215,10 @@ impl Ended {
         Some(match recount.output {
             Some((reasoning, rest)) => {
                 let tokens = reasoning + rest + answer.natural_stops();
-                (Count { tokens, source: TokenSource::Tokenizer }, (reasoning > 0).then_some(reasoning))
+                (
+                    Count { tokens, source: TokenSource::Tokenizer },
+                    (reasoning > 0).then_some(reasoning),
+                )
             }
             None => {
                 let count = answer.output(streamed);

@@ -15,7 +15,8 @@ pub struct Moment {
 impl Moment {
     /// The time since `earlier` that was not spent waiting for the client.
     pub fn server_time_since(self, earlier: Self) -> Duration {
-        let waited = (self.upload_wait + self.read_wait).saturating_sub(earlier.upload_wait + earlier.read_wait);
+        let waited = (self.upload_wait + self.read_wait)
+            .saturating_sub(earlier.upload_wait + earlier.read_wait);
         self.elapsed.saturating_sub(earlier.elapsed).saturating_sub(waited)
     }
 }

@@ -38,10 +38,12 @@ impl From<&Record> for Facts {
         let (ttft, duration) = (time(record.ttft_seconds), time(record.duration_seconds));
         let streamed = record.streamed.unwrap_or(ttft.is_some());
         let upload_wait = time(record.upload_wait_seconds).unwrap_or_default();
-        let read_wait = time(record.client_wait_seconds).unwrap_or_default().saturating_sub(upload_wait);
+        let read_wait =
+            time(record.client_wait_seconds).unwrap_or_default().saturating_sub(upload_wait);
         let silence = time(record.max_gap_seconds).unwrap_or_default();
         let generates = record.operation.is_none_or(|operation| operation.generates());
-        let limit = record.max_output_tokens.map(|each| each.saturating_mul(record.choices.unwrap_or(1)));
+        let limit =
+            record.max_output_tokens.map(|each| each.saturating_mul(record.choices.unwrap_or(1)));
         Self {
             outcome: Some(record.outcome),
             until: time(record.answer_end_seconds)
@@ -53,7 +55,8 @@ impl From<&Record> for Facts {
             outputs: ttft.map(|first| (first, duration.unwrap_or(first))),
             tpot: time(record.tpot_seconds),
             silence,
-            server_silence: time(record.server_silence_seconds).unwrap_or(silence.saturating_sub(read_wait)),
+            server_silence: time(record.server_silence_seconds)
+                .unwrap_or(silence.saturating_sub(read_wait)),
             silence_began: None,
             upload_wait,
             read_wait,
@@ -78,7 +81,8 @@ impl Objectives {
             server_silence: facts.server_silence.max(facts.silence),
             ..*facts
         };
-        let is_good = facts.outcome? == Outcome::Completed && self.misses(&as_seen).next().is_none();
+        let is_good =
+            facts.outcome? == Outcome::Completed && self.misses(&as_seen).next().is_none();
         Some(if is_good { Verdict::Good } else { Verdict::Excluded })
     }
 
@@ -125,7 +129,8 @@ impl Objectives {
         let (tpot, (first, last)) = (facts.tpot?.as_nanos(), facts.outputs?);
         let span = last.saturating_sub(first).as_nanos().max(1);
         let servers_part = span.saturating_sub(facts.read_wait.as_nanos());
-        let is_slow = tpot.saturating_mul(servers_part) > self.tpot?.as_nanos().saturating_mul(span);
+        let is_slow =
+            tpot.saturating_mul(servers_part) > self.tpot?.as_nanos().saturating_mul(span);
         is_slow.then_some(facts.until)
     }
 
@@ -146,7 +151,9 @@ impl Objectives {
             past(self.ttft_for(facts)?.saturating_add(decoding), awaited?)
         };
         let gave_up = || {
-            facts.outcome.filter(|outcome| matches!(outcome, Outcome::Abandoned | Outcome::Cancelled))?;
+            facts
+                .outcome
+                .filter(|outcome| matches!(outcome, Outcome::Abandoned | Outcome::Cancelled))?;
             past(self.ttft_for(facts)?.saturating_add(self.max_gap?), awaited?).map(|_| facts.until)
         };
 

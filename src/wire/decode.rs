@@ -135,7 +135,14 @@ impl Codec {
                 let (mut unread, mut room) = (input.len(), output.len());
                 let (mut read, mut written) = (0, 0);
                 match BrotliDecompressStream(
-                    &mut unread, &mut read, input, &mut room, &mut written, output, &mut 0, state,
+                    &mut unread,
+                    &mut read,
+                    input,
+                    &mut room,
+                    &mut written,
+                    output,
+                    &mut 0,
+                    state,
                 ) {
                     BrotliResult::ResultFailure => return None,
                     result => (read, written, matches!(result, BrotliResult::ResultSuccess)),
@@ -173,7 +180,11 @@ fn window_size(encoding: Encoding, header: &[u8]) -> Option<u64> {
                 let length = 1 << (flags >> 6);
                 let field = [&[window], rest].concat();
                 let field = field.get(dictionary..dictionary + length)?;
-                field.iter().rev().fold(0, |size, &byte| size << 8 | u64::from(byte)).saturating_add(256)
+                field
+                    .iter()
+                    .rev()
+                    .fold(0, |size, &byte| size << 8 | u64::from(byte))
+                    .saturating_add(256)
             };
             Some(size.max(1 << 17).checked_next_power_of_two().unwrap_or(u64::MAX))
         }

@@ -114,7 +114,9 @@ impl Documents {
                     continue;
                 }
                 State::Empty if first == DONE[0] => State::Sentinel(1),
-                State::Sentinel(seen) if DONE.get(seen) == Some(&first) => State::Sentinel(seen + 1),
+                State::Sentinel(seen) if DONE.get(seen) == Some(&first) => {
+                    State::Sentinel(seen + 1)
+                }
                 _ => State::Malformed,
             };
             input = &input[1..];
@@ -142,7 +144,8 @@ impl Documents {
     /// Ends the current event.
     pub(super) fn end(&mut self, to: &mut impl FnMut(Item<'_>)) -> Read {
         let state = std::mem::take(&mut self.state);
-        let (error, ping) = (std::mem::take(&mut self.named_error), std::mem::take(&mut self.named_ping));
+        let (error, ping) =
+            (std::mem::take(&mut self.named_error), std::mem::take(&mut self.named_ping));
         if state == State::Empty && !error {
             return Read::Nothing;
         }

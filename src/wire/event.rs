@@ -224,7 +224,7 @@ impl Delta {
     }
 
     pub(super) fn clear_output(&mut self) {
-        [&mut self.answer, &mut self.reasoning, &mut self.tool].map(Text::clear);
+        [&mut self.answer, &mut self.reasoning, &mut self.tool].into_iter().for_each(Text::clear);
         self.media = false;
     }
 
@@ -287,11 +287,23 @@ fn finish_reason(word: &[u8]) -> Option<FinishReason> {
         }
         b"stop" | b"STOP" | b"end_turn" | b"stop_sequence" | b"eos_token" | b"eos" | b"word"
         | b"completed" => FinishReason::Stop,
-        b"length" | b"limit" | b"max_tokens" | b"MAX_TOKENS" | b"max_output_tokens"
-        | b"model_length" | b"model_context_window_exceeded" => FinishReason::Length,
+        b"length"
+        | b"limit"
+        | b"max_tokens"
+        | b"MAX_TOKENS"
+        | b"max_output_tokens"
+        | b"model_length"
+        | b"model_context_window_exceeded" => FinishReason::Length,
         b"tool_calls" | b"tool_use" | b"function_call" => FinishReason::ToolCalls,
-        b"content_filter" | b"refusal" | b"SAFETY" | b"RECITATION" | b"BLOCKLIST" | b"SPII"
-        | b"PROHIBITED_CONTENT" | b"IMAGE_SAFETY" | b"IMAGE_PROHIBITED_CONTENT"
+        b"content_filter"
+        | b"refusal"
+        | b"SAFETY"
+        | b"RECITATION"
+        | b"BLOCKLIST"
+        | b"SPII"
+        | b"PROHIBITED_CONTENT"
+        | b"IMAGE_SAFETY"
+        | b"IMAGE_PROHIBITED_CONTENT"
         | b"IMAGE_RECITATION" => FinishReason::ContentFilter,
         _ => FinishReason::Other,
     })

@@ -190,7 +190,8 @@ impl<F: Copy> Parser<F> {
 
     /// A number, `true`, `false` or `null`, which only the byte after it ends.
     fn literal(&mut self, input: &mut &[u8], to: &mut impl Visitor<F>) -> Result<(), Malformed> {
-        let is_part = |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'+' | b'-' | b'.');
+        let is_part =
+            |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'+' | b'-' | b'.');
         let (part, rest) = input.split_at(input.iter().take_while(|byte| is_part(byte)).count());
         keep(&mut self.scalar, part);
         *input = rest;
@@ -201,7 +202,9 @@ impl<F: Copy> Parser<F> {
             b"null" => None,
             b"true" => Some(Value::Bool(true)),
             b"false" => Some(Value::Bool(false)),
-            number @ ([b'-' | b'0'..=b'9', ..] | b"NaN" | b"Infinity") => Some(Value::Number(number)),
+            number @ ([b'-' | b'0'..=b'9', ..] | b"NaN" | b"Infinity") => {
+                Some(Value::Number(number))
+            }
             _ => return Err(Malformed),
         };
         if let (Some(Shape::Value(field)), Some(value)) = (self.wanted, value) {

@@ -95,7 +95,9 @@ impl Visitor<Field> for Request {
             (Field::Stream, Value::Bool(stream)) => self.stream = Some(stream),
             (Field::Choices, _) => self.choices_per_prompt = value.count().unwrap_or(1).max(1),
             // Of two limits, the larger can only make a deadline late.
-            (Field::MaxTokens, _) => self.max_tokens = self.max_tokens.max(value.count().filter(|&n| n > 0)),
+            (Field::MaxTokens, _) => {
+                self.max_tokens = self.max_tokens.max(value.count().filter(|&n| n > 0))
+            }
             (Field::TokenId, Value::Number(_)) => self.token_ids += 1,
             _ => {}
         }
@@ -231,8 +233,12 @@ static DOCUMENT: Shape<Field> = Object(&[
     ("generation_config", SAMPLING),
 ]);
 
-const MESSAGE: super::json::Keys<Field> =
-    &[("content", CONTENT), ("tool_calls", Raw(Input)), ("arguments", Raw(Input)), ("output", Raw(Input))];
+const MESSAGE: super::json::Keys<Field> = &[
+    ("content", CONTENT),
+    ("tool_calls", Raw(Input)),
+    ("arguments", Raw(Input)),
+    ("output", Raw(Input)),
+];
 
 const CONTENT: Shape<Field> = Either(&[
     Array(&Object(&[
@@ -243,8 +249,12 @@ const CONTENT: Shape<Field> = Either(&[
     Raw(Input),
 ]);
 
-const INPUT_ITEM: Shape<Field> =
-    Either(&[Object(MESSAGE), TOKEN_IDS, Raw(Implies(Operation::Embedding)), Shape::Value(TokenId)]);
+const INPUT_ITEM: Shape<Field> = Either(&[
+    Object(MESSAGE),
+    TOKEN_IDS,
+    Raw(Implies(Operation::Embedding)),
+    Shape::Value(TokenId),
+]);
 const PROMPTS: Shape<Field> =
     Either(&[Array(&Either(&[TOKEN_IDS, Raw(Prompt), Shape::Value(TokenId)])), Raw(Prompt)]);
 const TOKEN_IDS: Shape<Field> = Array(&Shape::Value(TokenId));
@@ -275,7 +285,8 @@ mod tests {
 
     #[test]
     fn only_the_top_level_names_the_model() {
-        let body = r#"{"messages":[{"model":"no","content":"\"model\":\"no\""}],"mod\u0065l":"a\/b"}"#;
+        let body =
+            r#"{"messages":[{"model":"no","content":"\"model\":\"no\""}],"mod\u0065l":"a\/b"}"#;
         assert_eq!(read("/v1/chat/completions", body).model(), Some("a/b"));
         assert_eq!(read("/v1/chat/completions", "\u{feff}{\"model\":\"m\"}").model(), Some("m"));
         assert_eq!(read("/v1/chat/completions", r#"{"model":""}"#).model(), None);
@@ -314,10 +325,16 @@ mod tests {
 
     #[test]
     fn the_estimate_counts_text_and_ids_but_no_images() {
-        let image = r#"{"type":"image_url","image_url":{"url":"data:image/png;base64,AAAAAAAAAAAA"}}"#;
-        let chat = format!(r#"{{"messages":[{{"content":"1234"}},{{"content":[{image},{{"text":"56789"}}]}}]}}"#);
+        let image =
+            r#"{"type":"image_url","image_url":{"url":"data:image/png;base64,AAAAAAAAAAAA"}}"#;
+        let chat = format!(
+            r#"{{"messages":[{{"content":"1234"}},{{"content":[{image},{{"text":"56789"}}]}}]}}"#
+        );
         assert_eq!(read("/v1/chat/completions", &chat).estimated_tokens(), 3);
-        assert_eq!(read("/v1/completions", r#"{"prompt":[[1,2,3],[40000]]}"#).estimated_tokens(), 4);
+        assert_eq!(
+            read("/v1/completions", r#"{"prompt":[[1,2,3],[40000]]}"#).estimated_tokens(),
+            4
+        );
         assert_eq!(read("/v1/completions", r#"{"unknown":"12"}"#).estimated_tokens(), 4);
     }
 

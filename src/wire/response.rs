@@ -29,7 +29,8 @@ impl ResponseReader {
         let is = |name: &str| media_type.trim_ascii().eq_ignore_ascii_case(name.as_bytes());
         let (framing, streamed) = if is("text/event-stream") {
             (Framing::Sse(Sse::default()), true)
-        } else if is("application/x-ndjson") || is("application/ndjson") || is("application/jsonl") {
+        } else if is("application/x-ndjson") || is("application/ndjson") || is("application/jsonl")
+        {
             (Framing::Lines, true)
         } else if is("application/json") {
             (Framing::Unknown, request.always_streams())
@@ -45,7 +46,14 @@ impl ResponseReader {
         let documents = Documents::new(request.dialects(), text);
         Ok(Self {
             decoder: Decoder::new(headers("content-encoding"), Inflation::RESPONSE, decoders)?,
-            body: Body { framing, streamed, stream_expected: request.expects_stream(), in_headers, offset: 0, documents },
+            body: Body {
+                framing,
+                streamed,
+                stream_expected: request.expects_stream(),
+                in_headers,
+                offset: 0,
+                documents,
+            },
         })
     }
 
@@ -111,7 +119,9 @@ enum Framing {
     /// One JSON object, or several in a row.
     Objects,
     /// Gemini's stream, or a batch of answers.
-    Array { elements: u32 },
+    Array {
+        elements: u32,
+    },
     /// The rest is not read.
     Over,
 }
@@ -161,7 +171,9 @@ impl Body {
                         return;
                     }
                     let element = match &mut self.framing {
-                        Framing::Array { elements } => Some(std::mem::replace(elements, elements.saturating_add(1))),
+                        Framing::Array { elements } => {
+                            Some(std::mem::replace(elements, elements.saturating_add(1)))
+                        }
                         _ => None,
                     };
                     documents.batch_index = element.filter(|_| !self.streamed);

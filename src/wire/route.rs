@@ -1,7 +1,8 @@
 //! Which paths are inference APIs, and what can be known from the path alone.
 
 use super::dialect::{
-    Dialect, anthropic, embedding, gemini, llama_cpp, ollama, openai, responses, sglang, tgi, triton,
+    Dialect, anthropic, embedding, gemini, llama_cpp, ollama, openai, responses, sglang, tgi,
+    triton,
 };
 use crate::record::{Operation, name_from};
 

@@ -52,7 +52,10 @@ impl Usage {
     pub fn output(&self) -> Option<u64> {
         let reasoning = self.reasoning().unwrap_or(0);
         let Some(output) = self.get(Counter::Output).or(self.get(Counter::OutputStep)) else {
-            return self.get(Counter::VisibleOutput).map(|visible| visible + reasoning).or(self.reasoning());
+            return self
+                .get(Counter::VisibleOutput)
+                .map(|visible| visible + reasoning)
+                .or(self.reasoning());
         };
         // Some imitations of OpenAI leave reasoning out, which only their total gives away.
         let with_reasoning = self.input().map(|input| input + output + reasoning);

@@ -54,7 +54,9 @@ impl Answer {
     }
 
     pub(in crate::meter) fn reasoning(&self) -> Option<u64> {
-        self.usage.reasoning().or_else(|| sum(self.choices.iter().map(|choice| choice.usage.reasoning())))
+        self.usage
+            .reasoning()
+            .or_else(|| sum(self.choices.iter().map(|choice| choice.usage.reasoning())))
     }
 
     /// The time from each choice's first output to its last, shared among the tokens after the first.

@@ -2,7 +2,8 @@
 
 use super::prelude::*;
 
-pub static LLAMA_CPP: Dialect = Dialect { batches: true, ..Dialect::new("llama_cpp", DOCUMENT, settle) };
+pub static LLAMA_CPP: Dialect =
+    Dialect { batches: true, ..Dialect::new("llama_cpp", DOCUMENT, settle) };
 
 // `tokens_cached` is left out: it is what the slot holds afterwards, not the cache hit.
 const DOCUMENT: Shape<Field> = Object(&[

@@ -33,10 +33,7 @@ const DOCUMENT: Shape<Field> = Object(&[
 ]);
 
 const ITEM: Shape<Field> = Object(&[
-    (
-        "content",
-        Array(&Object(&[("text", Text(Answer)), ("refusal", Text(Answer))])),
-    ),
+    ("content", Array(&Object(&[("text", Text(Answer)), ("refusal", Text(Answer))]))),
     ("summary", Array(&Object(&[("text", Text(Reasoning(0)))]))),
     ("name", Text(Tool)),
     ("arguments", Text(Tool)),

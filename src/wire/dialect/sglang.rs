@@ -16,7 +16,10 @@ const DOCUMENT: Shape<Field> = Object(&[
             &[
                 ("id", Value(Id)),
                 // An abort has a status code when it is the server's fault.
-                ("finish_reason", Object(&[("type", Value(Finish)), ("status_code", Value(Error))])),
+                (
+                    "finish_reason",
+                    Object(&[("type", Value(Finish)), ("status_code", Value(Error))]),
+                ),
                 ("prompt_tokens", count(Counter::Input)),
                 ("cached_tokens", count(Counter::CachedInput)),
                 ("completion_tokens", count(Counter::Output)),

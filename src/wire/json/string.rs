@@ -48,7 +48,9 @@ impl Unescape {
     fn escape(&mut self, byte: u8, input: &mut &[u8], emit: &mut dyn FnMut(&[u8])) {
         let state = std::mem::take(&mut self.state);
         match (state, char::from(byte).to_digit(16)) {
-            (State::Hex { digits: 3, unit }, Some(digit)) => self.unit(unit << 4 | digit as u16, emit),
+            (State::Hex { digits: 3, unit }, Some(digit)) => {
+                self.unit(unit << 4 | digit as u16, emit)
+            }
             (State::Hex { digits, unit }, Some(digit)) => {
                 self.state = State::Hex { digits: digits + 1, unit: unit << 4 | digit as u16 };
             }
