@@ -1,0 +1,149 @@
+//! Whether cost grows no faster than the work: ten times the streams, the answer and the series.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use crate::load::Workload;
+use crate::process::Core;
+use crate::readout::{self, Metrics};
+use crate::results::{Measure, Samples, quantile};
+use crate::subject::{Settings, Subject};
+use crate::trial::Trial;
+use crate::{Result, in_turn, seconds};
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[arg(long, default_value_t = 3)]
+    rounds: usize,
+    /// The length of each measurement
+    #[arg(long, default_value = "4", value_parser = seconds)]
+    seconds: Duration,
+}
+
+pub async fn run(options: &Options, taps: &[Subject]) -> Result<Samples> {
+    let core = Core::set_aside()?;
+    let mut samples = Samples::default();
+    for round in 0..options.rounds {
+        eprintln!("round {} of {}", round + 1, options.rounds);
+        for tap in taps {
+            for &scale in in_turn(&[1, 10], round) {
+                let mut step =
+                    Step { tap, scale, core, length: options.seconds, samples: &mut samples };
+                step.streams().await?;
+                step.answers().await?;
+                step.series().await?;
+            }
+        }
+    }
+    Ok(samples)
+}
+
+/// The measurements of one build at one scale.
+struct Step<'a> {
+    tap: &'a Subject,
+    scale: u32,
+    core: Core,
+    length: Duration,
+    samples: &'a mut Samples,
+}
+
+impl Step<'_> {
+    async fn streams(&mut self) -> Result<()> {
+        let workload = Workload::streams(50 * self.scale);
+        let window = self.trial().await?.measure(&workload, self.length).await?;
+        self.add(STREAMS_CPU, window.cpu_per_event());
+
+        let workload = Workload::held_streams(400 * self.scale, 2_000);
+        let memory = self.trial().await?.memory_per_stream(&workload).await?;
+        self.add(STREAMS_MEMORY, memory);
+        Ok(())
+    }
+
+    /// Few and fast streams, so that long answers both begin and end within the measurement.
+    async fn answers(&mut self) -> Result<()> {
+        let tokens = 300 * u64::from(self.scale);
+        let workload = Workload {
+            tokens: tokens..=tokens,
+            gap: Duration::from_millis(1),
+            ..Workload::streams(20)
+        };
+        let mut trial = self.trial().await?;
+        let window = trial.measure(&workload, self.length).await?;
+        self.add(ANSWERS_CPU, window.cpu_per_event());
+        self.add(ANSWERS_MEMORY, trial.family.memory()? / 1024.0);
+        Ok(())
+    }
+
+    async fn series(&mut self) -> Result<()> {
+        let mut trial = self.trial().await?;
+        // The trial's first request has brought one model already.
+        for model in 1..20 * self.scale {
+            trial.call(&format!("model-{model}")).await?;
+        }
+        let admin = trial.site.admin;
+        let (mut times, mut bytes) = (Vec::new(), 0);
+        for _ in 0..15 {
+            let start = Instant::now();
+            bytes = readout::get(admin, "/metrics").await?.len();
+            times.push(start.elapsed().as_secs_f64() * 1e3);
+        }
+        self.add(SERIES, Metrics::scrape(admin).await?.series() as f64);
+        self.add(SCRAPE_TIME, quantile(&times, 0.5));
+        self.add(SCRAPE_SIZE, bytes as f64 / 1024.0);
+
+        let load = trial.load(&Workload::streams(500)).await?;
+        let quiet = trial.observe(&load, self.length).await?;
+        let scrapes = async {
+            loop {
+                sleep(SCRAPE_PAUSE).await;
+                if let Err(error) = readout::get(admin, "/metrics").await {
+                    break error;
+                }
+            }
+        };
+        let scraped = tokio::select! {
+            window = trial.observe(&load, self.length) => window?,
+            error = scrapes => return Err(error),
+        };
+        trial.unload(load).await?;
+        trial.check_counts().await?;
+
+        let name = self.name(self.scale);
+        for (measure, share) in [(DELAY_P50, 0.5), (DELAY_P99, 0.99)] {
+            self.samples.add(measure, &name, &[], quiet.delay(share));
+            self.samples.add(measure, &format!("{name}, scraped"), &[&name], scraped.delay(share));
+        }
+        Ok(())
+    }
+
+    async fn trial(&self) -> Result<Trial> {
+        let settings =
+            Settings { tables: "[labels]\nmax_models = 200\n".into(), ..Settings::default() };
+        Trial::start(self.tap, &settings, Some(self.core)).await
+    }
+
+    fn add(&mut self, measure: Measure, value: f64) {
+        let (name, base) = (self.name(self.scale), self.name(1));
+        let against: &[&str] = if name == base { &[] } else { &[&base] };
+        self.samples.add(measure, &name, against, value);
+    }
+
+    fn name(&self, scale: u32) -> String {
+        format!("{} at {scale}×", self.tap.name)
+    }
+}
+
+/// Far shorter than Prometheus's, so that the chunks that meet a scrape are enough to move the p99.
+const SCRAPE_PAUSE: Duration = Duration::from_millis(250);
+
+const STREAMS_CPU: Measure = Measure::new("50 and 500 streams: CPU for each event", "µs");
+const STREAMS_MEMORY: Measure = Measure::new("400 and 4,000 streams: memory for each", "KiB");
+const ANSWERS_CPU: Measure =
+    Measure::new("Answers of 300 and 3,000 tokens: CPU for each event", "µs");
+const ANSWERS_MEMORY: Measure = Measure::new("Answers of 300 and 3,000 tokens: memory", "MiB");
+const SERIES: Measure = Measure::new("20 and 200 models: series", "count");
+const SCRAPE_TIME: Measure = Measure::new("20 and 200 models: time of a scrape", "ms");
+const SCRAPE_SIZE: Measure = Measure::new("20 and 200 models: size of a scrape", "KiB");
+const DELAY_P50: Measure = Measure::new("20 and 200 models: delay of a chunk, p50", "µs");
+const DELAY_P99: Measure = Measure::new("20 and 200 models: delay of a chunk, p99", "µs");
