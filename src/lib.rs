@@ -4,4 +4,5 @@ mod budget;
 mod meter;
 mod record;
 mod slo;
+mod text;
 mod wire;

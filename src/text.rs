@@ -1,0 +1,160 @@
+//! Text for people: foreign text made harmless, and figures made readable.
+
+use std::borrow::Cow;
+
+/// What stands in for a figure that does not exist.
+pub const ABSENT: &str = "-";
+
+/// The text with whatever would steer a terminal, or reorder a line, spelt out as an escape.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    if !text.contains(steers) {
+        return text.into();
+    }
+    let mut shown = String::with_capacity(text.len());
+    for character in text.chars() {
+        match steers(character) {
+            true => shown.extend(character.escape_default()),
+            false => shown.push(character),
+        }
+    }
+    shown.into()
+}
+
+/// Control characters, line separators, and the marks that set the direction of writing.
+fn steers(character: char) -> bool {
+    character.is_control()
+        || matches!(character, '\u{61c}' | '\u{200e}' | '\u{200f}')
+        || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// The text as it may stand in an HTML or SVG element, or in a quoted attribute.
+pub fn html(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for character in printable(text).chars() {
+        match character {
+            '&' => escaped.push_str("&amp;"),
+            '<' => escaped.push_str("&lt;"),
+            '>' => escaped.push_str("&gt;"),
+            '"' => escaped.push_str("&quot;"),
+            '\'' => escaped.push_str("&#39;"),
+            _ => escaped.push(character),
+        }
+    }
+    escaped
+}
+
+/// At most `limit` characters, the last of them an ellipsis if there were more.
+pub fn clipped(text: &str, limit: usize) -> Cow<'_, str> {
+    match text.chars().nth(limit) {
+        None => text.into(),
+        Some(_) => text.chars().take(limit.saturating_sub(1)).chain(['…']).collect(),
+    }
+}
+
+/// `1,234,567`.
+pub fn count(count: u64) -> String {
+    let mut digits = count.to_string();
+    for at in (1..digits.len()).rev().skip(2).step_by(3) {
+        digits.insert(at, ',');
+    }
+    digits
+}
+
+/// A rate or another amount, to three digits or to the unit: `0.435`, `20.0`, `3,012`.
+pub fn number(value: f64) -> String {
+    match value {
+        _ if !value.is_finite() => ABSENT.into(),
+        ..0.0 => format!("-{}", number(-value)),
+        ..1e-9 => "0".into(),
+        99.95.. => count(value.round() as u64),
+        _ => {
+            // The factor moves a value that rounds up to a power of ten into that decade.
+            let decimals = 2.0 - (value / 0.9995).log10().floor();
+            format!("{value:.*}", decimals as usize)
+        }
+    }
+}
+
+/// Seconds in the unit that suits them: `25.0 ms`, `2.80 s`, `4 min 10 s`, `3 d 2 h`.
+pub fn duration(seconds: f64) -> String {
+    let in_two_units = |small_seconds: f64, per_large: u64, large: &str, small: &str| {
+        let total = (seconds / small_seconds).round() as u64;
+        match (count(total / per_large), total % per_large) {
+            (whole, 0) => format!("{whole} {large}"),
+            (whole, rest) => format!("{whole} {large} {rest} {small}"),
+        }
+    };
+    match seconds {
+        _ if !seconds.is_finite() => ABSENT.into(),
+        ..0.9995 => format!("{} ms", number(seconds * 1e3)),
+        ..59.95 => format!("{} s", number(seconds)),
+        ..3_599.5 => in_two_units(1.0, 60, "min", "s"),
+        ..86_370.0 => in_two_units(60.0, 60, "h", "min"),
+        _ => in_two_units(3_600.0, 24, "d", "h"),
+    }
+}
+
+/// A share as `80.0%` or `99.95%`. Only all reads as 100%, and only none as 0%.
+pub fn percent(share: f64) -> String {
+    match share {
+        _ if !share.is_finite() => ABSENT.into(),
+        0.0 => "0%".into(),
+        1.0 => "100%".into(),
+        0.0..0.001 => "<0.1%".into(),
+        0.9999..1.0 if share > 0.9999 => ">99.99%".into(),
+        0.98..1.0 => format!("{:.2}%", share * 100.0),
+        _ => format!("{:.1}%", share * 100.0),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nothing_that_steers_a_terminal_is_left() {
+        assert_eq!(printable("llama-3 好 é \\"), "llama-3 好 é \\");
+        assert_eq!(printable("a\x1b[2J\r\n\x07"), r"a\u{1b}[2J\r\n\u{7}");
+        assert_eq!(printable("\u{9b}\u{7f}\u{202e}\u{2066}"), r"\u{9b}\u{7f}\u{202e}\u{2066}");
+    }
+
+    #[test]
+    fn markup_stays_text() {
+        assert_eq!(html("<a b=\"c\">'&\0"), r"&lt;a b=&quot;c&quot;&gt;&#39;&amp;\u{0}");
+    }
+
+    #[test]
+    fn long_text_is_clipped_between_characters() {
+        assert_eq!(clipped("好好好", 3), "好好好");
+        assert_eq!(clipped("好好好好", 3), "好好…");
+    }
+
+    #[test]
+    fn numbers_have_three_digits_or_all_their_units() {
+        assert_eq!([0, 999, 1000, 1_234_567].map(count), ["0", "999", "1,000", "1,234,567"]);
+        assert_eq!(
+            [0.0, 0.004_351, 0.9996, 9.996, 20.0, 99.96, 3012.4, -1.5, f64::NAN].map(number),
+            ["0", "0.00435", "1.00", "10.0", "20.0", "100", "3,012", "-1.50", "-"]
+        );
+    }
+
+    #[test]
+    fn a_duration_that_rounds_up_takes_the_next_unit() {
+        assert_eq!(
+            [0.0, 0.0005, 0.025, 0.9996, 2.8, 59.96].map(duration),
+            ["0 ms", "0.500 ms", "25.0 ms", "1.00 s", "2.80 s", "1 min"]
+        );
+        assert_eq!(
+            [250.0, 3599.6, 5400.0, 86_399.0, 266_400.0, f64::INFINITY].map(duration),
+            ["4 min 10 s", "1 h", "1 h 30 min", "1 d", "3 d 2 h", "-"]
+        );
+    }
+
+    #[test]
+    fn a_share_is_never_rounded_to_all_or_none() {
+        assert_eq!(
+            [0.0, 0.000_01, 0.8, 0.99, 0.9999, 0.999_999, 1.0, f64::NAN].map(percent),
+            ["0%", "<0.1%", "80.0%", "99.00%", "99.99%", ">99.99%", "100%", "-"]
+        );
+    }
+}
