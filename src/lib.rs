@@ -1,6 +1,7 @@
 //! A transparent metering reverse proxy for LLM inference servers.
 
 mod budget;
+mod config;
 mod meter;
 mod record;
 mod slo;

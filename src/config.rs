@@ -1,0 +1,276 @@
+//! The file, the flags and the variables, merged into plain and valid values.
+//!
+//! Nothing here opens a certificate or a tokenizer. Their names keep their [`Place`], so that
+//! whoever does can point at the line.
+
+mod classes;
+mod flags;
+mod keys;
+mod metrics;
+mod section;
+mod source;
+#[cfg(test)]
+mod tests;
+mod upstream;
+mod values;
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use wildmatch::WildMatch;
+
+pub use flags::{Flags, SloFlags};
+pub use metrics::{Buckets, Labels, Window};
+pub use source::{Error, Place, Placed};
+pub use upstream::{Origin, Upstream};
+pub use values::parse_duration;
+
+use crate::slo::Classes;
+use section::Section;
+use source::Source;
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub listen: SocketAddr,
+    pub admin_listen: SocketAddr,
+    pub request_log: Option<Placed<LogTarget>>,
+    pub threads: usize,
+    pub upstreams: Vec<Upstream>,
+    pub classes: Classes,
+    pub tokenizers: Vec<Tokenizer>,
+    pub windows: Vec<Window>,
+    pub labels: Labels,
+    pub buckets: Buckets,
+    pub tls: Option<Tls>,
+    pub limits: Limits,
+    pub shutdown: Shutdown,
+    /// What is valid, but may not be what was meant.
+    pub notices: Vec<String>,
+}
+
+impl Config {
+    pub fn load(flags: &Flags) -> Result<Self, Error> {
+        Self::read(&Source::open(flags.config.as_deref())?, flags)
+    }
+
+    fn read(source: &Source, flags: &Flags) -> Result<Self, Error> {
+        let document = source.parse()?;
+        let top = Section::top(source, &document)?;
+        let localhost = |port| SocketAddr::from((Ipv4Addr::LOCALHOST, port));
+        let listen = flags.listen.or(top.text("listen", values::address)?);
+        let listen = listen.unwrap_or(localhost(8400));
+        let admin_listen = flags.admin_listen.or(top.text("admin_listen", values::address)?);
+        let admin_listen = admin_listen.unwrap_or(localhost(8401));
+        if admin_listen == listen && listen.port() != 0 {
+            let problem = format!("{listen} is also the address for traffic; choose another port");
+            return Err(top.place("admin_listen").error(problem));
+        }
+
+        let mut notices = Vec::new();
+        let upstreams = upstream::read_all(&top, flags, [listen, admin_listen], &mut notices)?;
+        if upstreams.is_empty() {
+            let problem = "there is no upstream; give --upstream http://127.0.0.1:8000, \
+                           or an [[upstream]] table in the file that --config names";
+            return Err(source.error(problem));
+        }
+        let classes = classes::read_all(&top, &flags.slo, &upstreams, &mut notices)?;
+        let logged = top.text("request_log", |path| LogTarget::new(path, source.folder()))?;
+        let request_log = match &flags.request_log {
+            Some(target) => Some(Place::flag("--request-log").of(target.clone())),
+            None => logged.map(|target| top.place("request_log").of(target)),
+        };
+        Ok(Self {
+            listen,
+            admin_listen,
+            request_log,
+            threads: flags.threads.map(usize::from).or(top.whole("threads", 1..=256)?).unwrap_or(1),
+            tokenizers: Tokenizer::read_all(&top, flags)?,
+            windows: Window::read_all(&top)?,
+            labels: Labels::read(&top.table("labels")?)?,
+            buckets: Buckets::read(&top.table("buckets")?)?,
+            tls: top.has("tls").then(|| Tls::read(&top.table("tls")?)).transpose()?,
+            limits: Limits::read(&top.table("limits")?)?,
+            shutdown: Shutdown::read(&top.table("shutdown")?)?,
+            upstreams,
+            classes,
+            notices,
+        })
+    }
+
+    /// Takes over from `running` what is fixed at start, and names the keys that differed.
+    pub fn keep_fixed(&mut self, running: &Self) -> Vec<&'static str> {
+        fn keep<T: Clone + PartialEq>(new: &mut T, old: &T) -> bool {
+            std::mem::replace(new, old.clone()) != *old
+        }
+
+        let is_bound = |address| running.upstreams.iter().any(|old| old.listen == Some(address));
+        let mut has_new_port = false;
+        for upstream in &mut self.upstreams {
+            if upstream.listen.is_some_and(|address| !is_bound(address)) {
+                has_new_port = true;
+                let old = running.upstreams.iter().find(|old| old.name == upstream.name);
+                upstream.listen = old.map_or(upstream.listen, |old| old.listen);
+            }
+        }
+        let same_labels = self.labels.names().eq(running.labels.names());
+        [
+            ("listen", keep(&mut self.listen, &running.listen)),
+            ("admin_listen", keep(&mut self.admin_listen, &running.admin_listen)),
+            ("upstream.listen", has_new_port),
+            ("threads", keep(&mut self.threads, &running.threads)),
+            ("windows", keep(&mut self.windows, &running.windows)),
+            ("buckets", keep(&mut self.buckets, &running.buckets)),
+            (
+                "labels.headers",
+                !same_labels && keep(&mut self.labels.headers, &running.labels.headers),
+            ),
+        ]
+        .into_iter()
+        .filter_map(|(key, differed)| differed.then_some(key))
+        .collect()
+    }
+
+    /// The certificates and keys, which are renewed without a change of the file.
+    pub fn certificate_files(&self) -> impl Iterator<Item = &Path> {
+        let served = self.tls.iter().map(|tls| (Some(&tls.identity), tls.client_ca.as_ref()));
+        let used = self.upstreams.iter().map(|to| (to.identity.as_ref(), to.ca_file.as_ref()));
+        served.chain(used).flat_map(|(identity, ca)| {
+            let pair = identity.into_iter().flat_map(|identity| [&identity.cert, &identity.key]);
+            pair.chain(ca).map(|file| file.value.as_path())
+        })
+    }
+}
+
+/// The classes and upstreams alone, from a file that need not be fit to run a proxy.
+pub fn for_report(file: Option<&Path>, slo: &SloFlags) -> Result<(Classes, Vec<Upstream>), Error> {
+    let source = Source::open(file)?;
+    let document = source.parse()?;
+    let top = Section::top(&source, &document)?;
+    let upstreams = top.tables("upstream")?.iter().map(Upstream::read).collect::<Result<_, _>>()?;
+    Ok((classes::read_all(&top, slo, &[], &mut Vec::new())?, upstreams))
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum LogTarget {
+    Stdout,
+    File(PathBuf),
+}
+
+impl LogTarget {
+    fn new(path: &str, folder: &Path) -> Result<Self, String> {
+        match path {
+            "" => Err("it is empty; give a path, or - for standard output".into()),
+            "-" => Ok(Self::Stdout),
+            path => Ok(Self::File(folder.join(path))),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Tokenizer {
+    /// `None` for every request, also one that names no model.
+    pub model: Option<WildMatch>,
+    pub source: Placed<String>,
+    /// What a relative `source` starts from.
+    pub folder: PathBuf,
+    /// Counts even where the server does.
+    pub is_preferred: bool,
+}
+
+impl Tokenizer {
+    /// The flag takes the place of the file's entry for every model.
+    fn read_all(top: &Section<'_>, flags: &Flags) -> Result<Vec<Self>, Error> {
+        let mut all = Vec::new();
+        for table in top.tables("tokenizer")? {
+            let source = table.required("source", "\"/models/llama\"", values::name)?;
+            let prefer =
+                table.text("prefer", |word| values::one_of(word, &["usage", "tokenizer"]))?;
+            all.push(Self {
+                model: table
+                    .text("model", values::pattern)?
+                    .filter(|pattern| pattern.pattern() != "*"),
+                source: table.place("source").of(source),
+                folder: table.folder().into(),
+                is_preferred: prefer == Some("tokenizer"),
+            });
+        }
+        if let Some(source) = &flags.tokenizer {
+            let is_preferred = all.iter().any(|entry| entry.model.is_none() && entry.is_preferred);
+            all.retain(|entry| entry.model.is_some());
+            let source = Place::flag("--tokenizer").of(source.clone());
+            all.push(Self { model: None, source, folder: PathBuf::new(), is_preferred });
+        }
+        Ok(all)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Tls {
+    pub identity: Identity,
+    pub client_ca: Option<Placed<PathBuf>>,
+}
+
+impl Tls {
+    fn read(table: &Section<'_>) -> Result<Self, Error> {
+        let identity = Identity::read(table, "cert", "key")?;
+        let missing = || table.missing("cert", "\"server.pem\"");
+        Ok(Self { identity: identity.ok_or_else(missing)?, client_ca: table.path("client_ca")? })
+    }
+}
+
+/// A certificate chain and its private key.
+#[derive(Clone, Debug)]
+pub struct Identity {
+    pub cert: Placed<PathBuf>,
+    pub key: Placed<PathBuf>,
+}
+
+impl Identity {
+    fn read(table: &Section<'_>, cert: &str, key: &str) -> Result<Option<Self>, Error> {
+        match (table.path(cert)?, table.path(key)?) {
+            (Some(cert), Some(key)) => Ok(Some(Self { cert, key })),
+            (Some(_), None) => Err(table.missing(key, "\"private.key\"")),
+            (None, Some(_)) => Err(table.missing(cert, "\"certificate.pem\"")),
+            (None, None) => Ok(None),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    pub max_connections: usize,
+    pub head_size: usize,
+    pub client_timeout: Option<Duration>,
+}
+
+impl Limits {
+    pub const DEFAULT_MAX_CONNECTIONS: usize = 20_000;
+
+    fn read(table: &Section<'_>) -> Result<Self, Error> {
+        let max_connections = table.whole("max_connections", 1..=10_000_000)?;
+        let client_timeout = table.text("client_timeout", values::limit)?;
+        Ok(Self {
+            max_connections: max_connections.unwrap_or(Self::DEFAULT_MAX_CONNECTIONS),
+            head_size: table.text("head_size", values::head_size)?.unwrap_or(32 << 10),
+            client_timeout: client_timeout.unwrap_or(Some(Duration::from_secs(120))),
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shutdown {
+    pub delay: Duration,
+    pub drain: Duration,
+    pub linger: Duration,
+}
+
+impl Shutdown {
+    fn read(table: &Section<'_>) -> Result<Self, Error> {
+        Ok(Self {
+            delay: table.text("delay", parse_duration)?.unwrap_or_default(),
+            drain: table.text("drain", parse_duration)?.unwrap_or(Duration::from_secs(25)),
+            linger: table.text("linger", parse_duration)?.unwrap_or_default(),
+        })
+    }
+}

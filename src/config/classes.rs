@@ -1,0 +1,121 @@
+//! `[[slo]]`, and the `--slo-*` flags over the default class.
+
+use std::sync::Arc;
+
+use super::section::Section;
+use super::values::{self, Limit};
+use super::{Error, SloFlags, Upstream};
+use crate::slo::{Class, Classes, Match, Objectives, Preset};
+
+/// Without `upstreams`, a class may name any.
+pub(super) fn read_all(
+    top: &Section<'_>,
+    flags: &SloFlags,
+    upstreams: &[Upstream],
+    notices: &mut Vec<String>,
+) -> Result<Classes, Error> {
+    let mut default = Stated { preset: Some(Preset::MlperfServer), ..Stated::default() };
+    let (mut listed, mut names, mut takes_all) = (Vec::new(), Vec::new(), None::<String>);
+    for table in top.tables("slo")? {
+        let name = table.required("name", "\"chat\"", values::name)?;
+        if names.contains(&name) {
+            return Err(table
+                .place("name")
+                .error(format!("{name:?} is taken; choose another name")));
+        }
+        names.push(name.clone());
+        let stated = Stated::read(&table)?;
+        if name == Class::DEFAULT_NAME {
+            if table.has("match") {
+                let problem = "the default class takes what matches no other; \
+                               remove this line, or give the class another name";
+                return Err(table.place("match").error(problem));
+            }
+            default = stated;
+            continue;
+        }
+        let conditions = table.table("match")?;
+        if let Some(earlier) = &takes_all {
+            let problem =
+                format!("{name:?} gets no request, since {earlier:?} before it matches all");
+            notices.push(table.place("name").error(problem).into());
+        } else if conditions.keys().next().is_none() {
+            takes_all = Some(name.clone());
+        }
+        listed.push(stated.into_class(name.into(), read_match(&conditions, upstreams)?));
+    }
+    let default = default.under(flags).into_class(Class::DEFAULT_NAME.into(), Match::default());
+    Ok(Classes::new(listed, default))
+}
+
+fn read_match(table: &Section<'_>, upstreams: &[Upstream]) -> Result<Match, Error> {
+    let names: Vec<&str> = upstreams.iter().map(|upstream| &*upstream.name).collect();
+    let upstream = |name: &str| match names.is_empty() || names.contains(&name) {
+        true => values::name(name),
+        false => values::one_of(name, &names).map(String::from),
+    };
+    let (wanted, mut headers) = (table.table("header")?, Vec::new());
+    for key in wanted.keys() {
+        let name = values::header_name(key).map_err(|problem| wanted.place(key).error(problem))?;
+        headers.push((name.to_string(), wanted.required(key, "\"gold\"", values::pattern)?));
+    }
+    Ok(Match {
+        model: table.text("model", values::pattern)?,
+        operation: table.text("operation", values::variant)?,
+        upstream: table.text("upstream", upstream)?,
+        headers,
+    })
+}
+
+/// What a class says itself. The rest comes from its preset.
+#[derive(Default)]
+struct Stated {
+    preset: Option<Preset>,
+    ttft: Option<Limit>,
+    ttft_per_1k_input_tokens: Option<Limit>,
+    tpot: Option<Limit>,
+    max_gap: Option<Limit>,
+    e2e: Option<Limit>,
+    target: Option<f64>,
+}
+
+impl Stated {
+    fn read(table: &Section<'_>) -> Result<Self, Error> {
+        Ok(Self {
+            preset: table.text("preset", values::variant)?,
+            ttft: table.text("ttft", values::limit)?,
+            ttft_per_1k_input_tokens: table.text("ttft_per_1k_input_tokens", values::limit)?,
+            tpot: table.text("tpot", values::limit)?,
+            max_gap: table.text("max_gap", values::limit)?,
+            e2e: table.text("e2e", values::limit)?,
+            target: table.number("target", values::target)?,
+        })
+    }
+
+    /// A preset in a flag stands for all the objectives, so it wins over those of the file.
+    fn under(self, flags: &SloFlags) -> Self {
+        let stated = match flags.slo_preset {
+            Some(preset) => Self { preset: Some(preset), target: self.target, ..Self::default() },
+            None => self,
+        };
+        Self {
+            ttft: flags.slo_ttft.or(stated.ttft),
+            tpot: flags.slo_tpot.or(stated.tpot),
+            target: flags.slo_target.or(stated.target),
+            ..stated
+        }
+    }
+
+    fn into_class(self, name: Arc<str>, matches: Match) -> Class {
+        let preset = self.preset.map(Preset::objectives).unwrap_or_default();
+        let tpot = self.tpot.unwrap_or(preset.tpot);
+        let objectives = Objectives {
+            ttft: self.ttft.unwrap_or(preset.ttft),
+            ttft_per_1k_input_tokens: self.ttft_per_1k_input_tokens.flatten(),
+            tpot,
+            max_gap: self.max_gap.unwrap_or(tpot.map(|_| Objectives::DEFAULT_MAX_GAP)),
+            e2e: self.e2e.flatten(),
+        };
+        Class { name, matches, objectives, target: self.target.unwrap_or(Class::DEFAULT_TARGET) }
+    }
+}

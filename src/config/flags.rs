@@ -1,0 +1,74 @@
+//! The flags, each of which is also a variable, and wins over the file.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use clap::{Args, ValueHint, value_parser};
+
+use super::values::{self, Limit};
+use super::{LogTarget, Origin};
+use crate::slo::Preset;
+
+#[derive(Args, Clone, Debug, Default)]
+pub struct Flags {
+    /// The inference server, such as http://127.0.0.1:8000
+    #[arg(long, env = "TOKENTAP_UPSTREAM", value_name = "URL")]
+    pub upstream: Option<String>,
+    /// A TOML file, reloaded when it changes. Flags and variables win over it
+    #[arg(long, env = "TOKENTAP_CONFIG", value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Where clients connect [default: 127.0.0.1:8400]
+    #[arg(long, env = "TOKENTAP_LISTEN", value_name = "ADDRESS", value_parser = values::address)]
+    pub listen: Option<SocketAddr>,
+    /// Where /metrics, /healthz, /readyz and the status page are [default: 127.0.0.1:8401]
+    #[arg(long, env = "TOKENTAP_ADMIN_LISTEN", value_name = "ADDRESS", value_parser = values::address)]
+    pub admin_listen: Option<SocketAddr>,
+    /// Counts where the server does not: a tokenizer.json, its folder, or a cached model's id
+    #[arg(long, env = "TOKENTAP_TOKENIZER", value_name = "SOURCE", value_hint = ValueHint::AnyPath)]
+    pub tokenizer: Option<String>,
+    /// Append one JSON line for each request; - is standard output
+    #[arg(long, env = "TOKENTAP_REQUEST_LOG", value_name = "FILE", value_hint = ValueHint::FilePath)]
+    #[arg(value_parser = |path: &str| LogTarget::new(path, Path::new("")))]
+    pub request_log: Option<LogTarget>,
+    /// Threads for traffic [default: 1]
+    #[arg(long, env = "TOKENTAP_THREADS", value_name = "N", value_parser = value_parser!(u16).range(1..=256))]
+    pub threads: Option<u16>,
+    #[command(flatten)]
+    pub slo: SloFlags,
+}
+
+impl Flags {
+    /// Parsed here and not by clap, which would repeat a password in its message.
+    pub(super) fn origin(&self) -> Result<Option<Origin>, super::Error> {
+        let origin = self.upstream.as_deref().map(Origin::parse).transpose();
+        origin.map_err(|problem| super::Place::flag("--upstream").error(problem))
+    }
+}
+
+#[derive(Args, Clone, Debug, Default)]
+#[command(next_help_heading = "Objectives of the default class")]
+pub struct SloFlags {
+    /// mlperf-interactive (500ms, 30ms), mlperf-server (2s, 100ms), mlperf-reasoning (2s, 80ms)
+    /// or offline [default: mlperf-server]
+    #[arg(long, env = "TOKENTAP_SLO_PRESET", value_name = "NAME", value_parser = values::variant::<Preset>)]
+    pub slo_preset: Option<Preset>,
+    /// The longest time to the first token, such as 500ms
+    #[arg(long, env = "TOKENTAP_SLO_TTFT", value_name = "DURATION", value_parser = values::limit)]
+    pub slo_ttft: Option<Limit>,
+    /// The longest time per output token, such as 50ms
+    #[arg(long, env = "TOKENTAP_SLO_TPOT", value_name = "DURATION", value_parser = values::limit)]
+    pub slo_tpot: Option<Limit>,
+    /// The share of requests that should be good [default: 0.99]
+    #[arg(long, env = "TOKENTAP_SLO_TARGET", value_name = "SHARE", value_parser = target)]
+    pub slo_target: Option<f64>,
+}
+
+impl SloFlags {
+    pub fn is_empty(&self) -> bool {
+        matches!(self, Self { slo_preset: None, slo_ttft: None, slo_tpot: None, slo_target: None })
+    }
+}
+
+fn target(text: &str) -> Result<f64, String> {
+    values::target(text.parse().map_err(|_| "write a share, such as 0.99")?)
+}

@@ -1,0 +1,88 @@
+//! Every key of the file, and what to say of one that is not among them.
+
+/// The keys of each table, by its path.
+pub(super) const TABLES: &[(&str, &[&str])] = &[
+    (
+        "",
+        &[
+            "listen",
+            "admin_listen",
+            "request_log",
+            "windows",
+            "threads",
+            "upstream",
+            "slo",
+            "tokenizer",
+            "labels",
+            "buckets",
+            "tls",
+            "limits",
+            "shutdown",
+        ],
+    ),
+    (
+        "upstream",
+        &[
+            "name",
+            "url",
+            "listen",
+            "host",
+            "path_prefix",
+            "preserve_host",
+            "ca_file",
+            "client_cert",
+            "client_key",
+            "http2",
+            "connect_timeout",
+            "head_timeout",
+            "silence_timeout",
+            "accelerators",
+            "cost_per_hour",
+            "info",
+        ],
+    ),
+    (
+        "slo",
+        &[
+            "name",
+            "match",
+            "preset",
+            "ttft",
+            "ttft_per_1k_input_tokens",
+            "tpot",
+            "max_gap",
+            "e2e",
+            "target",
+        ],
+    ),
+    ("slo.match", &["model", "operation", "upstream", "header"]),
+    ("tokenizer", &["model", "source", "prefer"]),
+    ("labels", &["max_models", "max_header_sets", "headers", "models"]),
+    ("buckets", &["ttft", "tpot", "chunk_gap", "duration", "tokens"]),
+    ("tls", &["cert", "key", "client_ca"]),
+    ("limits", &["max_connections", "head_size", "client_timeout"]),
+    ("shutdown", &["delay", "drain", "linger"]),
+];
+
+/// The problem with `key` in the table at `path`. A table that is not listed takes any key.
+pub(super) fn check(path: &str, key: &str) -> Result<(), String> {
+    let Some((_, keys)) = TABLES.iter().find(|(table, _)| *table == path) else { return Ok(()) };
+    if keys.contains(&key) {
+        return Ok(());
+    }
+    let home = TABLES.iter().find(|(_, keys)| keys.contains(&key)).map(|(table, _)| *table);
+    Err(match (nearest(key, keys), home) {
+        (Some(near), _) => format!("unknown key; did you mean `{near}`?"),
+        (None, Some("")) => "this key belongs at the top of the file, before any table".into(),
+        (None, Some(table)) => format!("unknown key here; it belongs in `{table}`"),
+        (None, None) => format!("unknown key; the keys here are {}", keys.join(", ")),
+    })
+}
+
+/// The word that `word` most likely misspells.
+pub(super) fn nearest<'a>(word: &str, words: &[&'a str]) -> Option<&'a str> {
+    let word = word.to_lowercase();
+    let distances = words.iter().map(|&near| (strsim::damerau_levenshtein(&word, near), near));
+    let (distance, near) = distances.min()?;
+    (distance <= (near.len() / 3).max(1)).then_some(near)
+}

@@ -1,0 +1,188 @@
+//! Reads one table of the file, so that every error has its line and key.
+
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::source::{Error, Place, Placed, Source};
+use super::{keys, values};
+
+pub(super) struct Section<'a> {
+    source: &'a Source,
+    path: String,
+    offset: Option<usize>,
+    /// `None` for a table that is left out, which reads as an empty one.
+    table: Option<&'a DeTable<'a>>,
+}
+
+impl<'a> Section<'a> {
+    pub(super) fn top(source: &'a Source, table: &'a DeTable<'a>) -> Result<Self, Error> {
+        Self { source, path: String::new(), offset: None, table: Some(table) }.checked()
+    }
+
+    pub(super) fn table(&self, key: &str) -> Result<Self, Error> {
+        match self.entry(key) {
+            Some(value) => self.child(key, value),
+            None => Ok(Self { path: self.path_of(key), table: None, ..*self }),
+        }
+    }
+
+    pub(super) fn tables(&self, key: &str) -> Result<Vec<Self>, Error> {
+        match self.entry(key).map(Spanned::get_ref) {
+            None => Ok(Vec::new()),
+            Some(DeValue::Array(tables)) => {
+                tables.iter().map(|table| self.child(key, table)).collect()
+            }
+            Some(_) => {
+                Err(self.place(key).error(format!("write a table in double brackets: [[{key}]]")))
+            }
+        }
+    }
+
+    pub(super) fn keys(&self) -> impl Iterator<Item = &'a str> + use<'a> {
+        self.table.into_iter().flat_map(|table| table.keys()).map(|key| &**key.get_ref())
+    }
+
+    pub(super) fn has(&self, key: &str) -> bool {
+        self.entry(key).is_some()
+    }
+
+    pub(super) fn text<T>(
+        &self,
+        key: &str,
+        parse: impl Fn(&str) -> Result<T, String>,
+    ) -> Result<Option<T>, Error> {
+        self.value(key, |value| text(value, &parse))
+    }
+
+    pub(super) fn required<T>(
+        &self,
+        key: &str,
+        example: &str,
+        parse: impl Fn(&str) -> Result<T, String>,
+    ) -> Result<T, Error> {
+        self.text(key, parse)?.ok_or_else(|| self.missing(key, example))
+    }
+
+    pub(super) fn path(&self, key: &str) -> Result<Option<Placed<PathBuf>>, Error> {
+        Ok(self.text(key, values::name)?.map(|path| self.place(key).of(self.folder().join(path))))
+    }
+
+    pub(super) fn switch(&self, key: &str) -> Result<bool, Error> {
+        let read = |value: &DeValue<'_>| {
+            value.as_bool().ok_or("write true or false, without quotes".into())
+        };
+        Ok(self.value(key, read)?.unwrap_or(false))
+    }
+
+    pub(super) fn whole(
+        &self,
+        key: &str,
+        range: RangeInclusive<usize>,
+    ) -> Result<Option<usize>, Error> {
+        self.value(key, |value| whole(value, &range))
+    }
+
+    pub(super) fn number(
+        &self,
+        key: &str,
+        check: impl Fn(f64) -> Result<f64, String>,
+    ) -> Result<Option<f64>, Error> {
+        self.value(key, |value| check(number(value).ok_or("write a number, without quotes")?))
+    }
+
+    /// A list of 1 to `most` items.
+    pub(super) fn list<T>(
+        &self,
+        key: &str,
+        most: usize,
+        item: impl Fn(&DeValue<'_>) -> Result<T, String>,
+    ) -> Result<Option<Vec<T>>, Error> {
+        self.value(key, |value| match value.as_array() {
+            Some(list) if (1..=most).contains(&list.len()) => {
+                list.iter().map(|value| item(value.get_ref())).collect()
+            }
+            _ => Err(format!("write a list of 1 to {most} items, in brackets")),
+        })
+    }
+
+    pub(super) fn folder(&self) -> &'a Path {
+        self.source.folder()
+    }
+
+    /// The key's line, or the table's if the key is not there.
+    pub(super) fn place(&self, key: &str) -> Place {
+        let offset = self.entry(key).map(|value| value.span().start);
+        self.source.place(offset.or(self.offset), &self.path_of(key))
+    }
+
+    pub(super) fn missing(&self, key: &str, example: &str) -> Error {
+        self.place(key).error(format!("it is missing; add a line such as {key} = {example}"))
+    }
+
+    fn value<T>(
+        &self,
+        key: &str,
+        read: impl Fn(&DeValue<'_>) -> Result<T, String>,
+    ) -> Result<Option<T>, Error> {
+        let value = self.entry(key).map(|value| read(value.get_ref()));
+        value.transpose().map_err(|problem| self.place(key).error(problem))
+    }
+
+    fn entry(&self, key: &str) -> Option<&'a Spanned<DeValue<'a>>> {
+        self.table?.get(key)
+    }
+
+    fn child(&self, key: &str, value: &'a Spanned<DeValue<'a>>) -> Result<Self, Error> {
+        let path = self.path_of(key);
+        let Some(table) = value.get_ref().as_table() else {
+            return Err(self
+                .place(key)
+                .error(format!("write a table: [{path}], or {key} = {{ … }}")));
+        };
+        Self { source: self.source, path, offset: Some(value.span().start), table: Some(table) }
+            .checked()
+    }
+
+    fn checked(self) -> Result<Self, Error> {
+        for key in self.keys() {
+            keys::check(&self.path, key).map_err(|problem| self.place(key).error(problem))?;
+        }
+        Ok(self)
+    }
+
+    fn path_of(&self, key: &str) -> String {
+        if self.path.is_empty() { key.into() } else { format!("{}.{key}", self.path) }
+    }
+}
+
+pub(super) fn text<T>(
+    value: &DeValue<'_>,
+    parse: impl Fn(&str) -> Result<T, String>,
+) -> Result<T, String> {
+    match (value.as_str(), number(value)) {
+        (Some(text), _) => parse(text),
+        // The parser knows best what a bare number lacks.
+        (None, Some(number)) => {
+            parse(&number.to_string()).and(Err(format!("write it in quotes: \"{number}\"")))
+        }
+        (None, None) => Err(format!("write text in quotes, not this {}", value.type_str())),
+    }
+}
+
+pub(super) fn whole(value: &DeValue<'_>, range: &RangeInclusive<usize>) -> Result<usize, String> {
+    let whole = value.as_integer().and_then(|n| usize::from_str_radix(n.as_str(), n.radix()).ok());
+    whole.filter(|whole| range.contains(whole)).ok_or_else(|| {
+        format!("write a whole number from {} to {}, without quotes", range.start(), range.end())
+    })
+}
+
+fn number(value: &DeValue<'_>) -> Option<f64> {
+    match value {
+        DeValue::Integer(n) => i64::from_str_radix(n.as_str(), n.radix()).ok().map(|n| n as f64),
+        DeValue::Float(n) => n.as_str().parse().ok(),
+        _ => None,
+    }
+}

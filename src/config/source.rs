@@ -1,0 +1,139 @@
+//! The text of the file, and errors that point into it.
+
+use std::fmt::{self, Display};
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use toml::de::DeTable;
+
+/// One line: where, what is wrong, and the fix.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Error(String);
+
+impl Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl From<Error> for String {
+    fn from(Error(line): Error) -> Self {
+        line
+    }
+}
+
+/// Where a value was set: a file, line and key, or a flag.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Place(String);
+
+impl Place {
+    pub(super) fn flag(name: &str) -> Self {
+        Self(name.into())
+    }
+
+    pub(super) fn of<T>(self, value: T) -> Placed<T> {
+        Placed { value, place: self }
+    }
+
+    pub fn error(&self, problem: impl Display) -> Error {
+        Error(format!("{}: {problem}", self.0))
+    }
+}
+
+/// A value that may yet turn out wrong, when it is used.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Placed<T> {
+    pub value: T,
+    pub place: Place,
+}
+
+/// Without a file, the text is empty.
+#[derive(Default)]
+pub(super) struct Source {
+    path: Option<PathBuf>,
+    text: String,
+}
+
+impl Source {
+    pub(super) fn open(path: Option<&Path>) -> Result<Self, Error> {
+        let Some(path) = path else { return Ok(Self::default()) };
+        let read = || -> io::Result<Vec<u8>> {
+            let mut bytes = Vec::new();
+            File::open(path)?.take(MAX_SIZE as u64 + 1).read_to_end(&mut bytes)?;
+            Ok(bytes)
+        };
+        let bytes = read().map_err(|error| {
+            Error(format!("cannot read {}: {error}; check the path of --config", path.display()))
+        })?;
+        Self::new(path, &bytes)
+    }
+
+    pub(super) fn new(path: &Path, bytes: &[u8]) -> Result<Self, Error> {
+        let text = match bytes.len() > MAX_SIZE {
+            true => Err("it is larger than 1 MiB; check the path of --config".into()),
+            false => decode(bytes),
+        };
+        let text = text.map_err(|problem| Error(format!("{}: {problem}", path.display())))?;
+        Ok(Self { path: Some(path.into()), text })
+    }
+
+    pub(super) fn parse(&self) -> Result<DeTable<'_>, Error> {
+        DeTable::parse(&self.text).map(|table| table.into_inner()).map_err(|error| {
+            let offset = error.span().map_or(0, |span| span.start);
+            let line = self.text.lines().nth(self.line_at(offset) - 1).unwrap_or_default();
+            let key = line.split_once('=').map_or("", |(key, _)| key.trim());
+            let hint =
+                if key.is_empty() { "" } else { " (text and durations go in quotes: \"2s\")" };
+            self.place(Some(offset), key).error(format!("invalid TOML: {}{hint}", error.message()))
+        })
+    }
+
+    /// What the file's relative paths start from.
+    pub(super) fn folder(&self) -> &Path {
+        self.path.as_deref().and_then(Path::parent).unwrap_or(Path::new(""))
+    }
+
+    pub(super) fn place(&self, offset: Option<usize>, key: &str) -> Place {
+        let line = offset.map(|offset| format!(":{}", self.line_at(offset))).unwrap_or_default();
+        let file = self.path.as_ref().map(|path| format!("{}{line}", path.display()));
+        let key = (!key.is_empty()).then(|| key.escape_debug().to_string());
+        Place(file.into_iter().chain(key).collect::<Vec<_>>().join(": "))
+    }
+
+    /// A problem of the whole.
+    pub(super) fn error(&self, problem: &str) -> Error {
+        match self.path {
+            Some(_) => self.place(None, "").error(problem),
+            None => Error(problem.into()),
+        }
+    }
+
+    fn line_at(&self, offset: usize) -> usize {
+        1 + self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
+    }
+}
+
+/// UTF-8, or the UTF-16 that PowerShell and Notepad write, with any line endings.
+fn decode(bytes: &[u8]) -> Result<String, String> {
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        let (pairs, odd) = bytes.as_chunks();
+        let text = String::from_utf16(&pairs.iter().map(|&pair| unit(pair)).collect::<Vec<_>>());
+        let text = text.ok().filter(|text| odd.is_empty() && !text.contains('\0'));
+        text.ok_or("it is UTF-32 or broken UTF-16; save it as UTF-8")
+    };
+    let text = match bytes {
+        [0xff, 0xfe, ..] | [_, 0, ..] => utf16(u16::from_le_bytes)?,
+        [0xfe, 0xff, ..] | [0, _, ..] => utf16(u16::from_be_bytes)?,
+        _ => String::from_utf8(bytes.into()).map_err(|error| {
+            let valid = &bytes[..error.utf8_error().valid_up_to()];
+            format!(
+                "line {} is not UTF-8; save the file as UTF-8",
+                valid.split(|&b| b == b'\n').count()
+            )
+        })?,
+    };
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+const MAX_SIZE: usize = 1 << 20;

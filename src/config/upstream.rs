@@ -1,0 +1,222 @@
+//! `[[upstream]]`, and `--upstream` over it.
+
+use std::fmt::{self, Display};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::Uri;
+use hyper::http::uri::Authority;
+use wildmatch::WildMatch;
+
+use super::section::Section;
+use super::{Error, Flags, Identity, Place, Placed, values};
+
+#[derive(Clone, Debug)]
+pub struct Upstream {
+    pub name: Arc<str>,
+    pub origin: Placed<Origin>,
+    /// Its own port. `None` is the main one.
+    pub listen: Option<SocketAddr>,
+    /// In lower case.
+    pub host: Option<WildMatch>,
+    pub path_prefix: Option<String>,
+    pub preserve_host: bool,
+    pub ca_file: Option<Placed<PathBuf>>,
+    pub identity: Option<Identity>,
+    pub http2: bool,
+    pub connect_timeout: Option<Duration>,
+    pub head_timeout: Option<Duration>,
+    pub silence_timeout: Option<Duration>,
+    pub accelerators: Option<f64>,
+    pub cost_per_hour: Option<f64>,
+    pub info: Vec<(String, String)>,
+}
+
+impl Upstream {
+    fn new(name: &str, origin: Placed<Origin>) -> Self {
+        Self {
+            name: name.into(),
+            origin,
+            listen: None,
+            host: None,
+            path_prefix: None,
+            preserve_host: false,
+            ca_file: None,
+            identity: None,
+            http2: false,
+            connect_timeout: Some(Duration::from_secs(5)),
+            head_timeout: None,
+            silence_timeout: None,
+            accelerators: None,
+            cost_per_hour: None,
+            info: Vec::new(),
+        }
+    }
+
+    pub(super) fn read(table: &Section<'_>) -> Result<Self, Error> {
+        let name = table.required("name", "\"default\"", values::name)?;
+        let origin = table.required("url", "\"http://127.0.0.1:8000\"", Origin::parse)?;
+        let tls_key =
+            ["ca_file", "client_cert", "client_key"].into_iter().find(|key| table.has(key));
+        if let Some(key) = tls_key.filter(|_| !origin.is_secure) {
+            return Err(table.place(key).error("it needs a url that starts with https://"));
+        }
+        let (facts, mut info) = (table.table("info")?, Vec::new());
+        for key in facts.keys() {
+            values::label_name(key, &["upstream"])
+                .map_err(|problem| facts.place(key).error(problem))?;
+            info.push((key.into(), facts.required(key, "\"vllm\"", values::name)?));
+        }
+        let path_prefix = |prefix: &str| match prefix.starts_with('/') {
+            true => Ok(prefix.into()),
+            false => Err(format!("a path starts with a slash: \"/{}\"", prefix.escape_debug())),
+        };
+        let host = |host: &str| match host.contains('/') {
+            true => Err("write only the host's name, such as \"llm.example\"".into()),
+            false => values::pattern(&host.to_ascii_lowercase()),
+        };
+        let cost = |cost: f64| if cost == 0.0 { Ok(cost) } else { values::positive(cost) };
+        let plain = Self::new(&name, table.place("url").of(origin));
+        Ok(Self {
+            listen: table.text("listen", values::address)?,
+            host: table.text("host", host)?,
+            path_prefix: table.text("path_prefix", path_prefix)?,
+            preserve_host: table.switch("preserve_host")?,
+            ca_file: table.path("ca_file")?,
+            identity: Identity::read(table, "client_cert", "client_key")?,
+            http2: table.switch("http2")?,
+            connect_timeout: table
+                .text("connect_timeout", values::limit)?
+                .unwrap_or(plain.connect_timeout),
+            head_timeout: table.text("head_timeout", values::limit)?.flatten(),
+            silence_timeout: table.text("silence_timeout", values::limit)?.flatten(),
+            accelerators: table.number("accelerators", values::positive)?,
+            cost_per_hour: table.number("cost_per_hour", cost)?,
+            info,
+            ..plain
+        })
+    }
+
+    fn takes_all_of(&self, listen: Option<SocketAddr>) -> bool {
+        self.listen == listen && self.host.is_none() && self.path_prefix.is_none()
+    }
+}
+
+pub(super) fn read_all(
+    top: &Section<'_>,
+    flags: &Flags,
+    [listen, admin]: [SocketAddr; 2],
+    notices: &mut Vec<String>,
+) -> Result<Vec<Upstream>, Error> {
+    let mut all: Vec<Upstream> = Vec::new();
+    for table in top.tables("upstream")? {
+        let mut upstream = Upstream::read(&table)?;
+        let name = &upstream.name;
+        if all.iter().any(|earlier| earlier.name == *name) {
+            return Err(table
+                .place("name")
+                .error(format!("{name:?} is taken; choose another name")));
+        }
+        if upstream.listen == Some(admin) && admin.port() != 0 {
+            return Err(table.place("listen").error("this is the admin port; choose another"));
+        }
+        upstream.listen.take_if(|own| *own == listen && listen.port() != 0);
+        if let Some(earlier) = all.iter().find(|earlier| earlier.takes_all_of(upstream.listen)) {
+            let problem =
+                format!("{name:?} gets no request, since {:?} before it takes all", earlier.name);
+            notices.push(table.place("name").error(problem).into());
+        }
+        all.push(upstream);
+    }
+
+    if let Some(origin) = flags.origin()? {
+        let origin = Place::flag("--upstream").of(origin);
+        let named = all.iter().position(|upstream| &*upstream.name == "default");
+        match named.or_else(|| all.iter().position(|upstream| upstream.takes_all_of(None))) {
+            Some(index) => all[index].origin = origin,
+            None => all.push(Upstream::new("default", origin)),
+        }
+    }
+    for Upstream { origin: Placed { value: origin, place }, listen: own, .. } in &all {
+        if origin.is_at(own.unwrap_or(listen)) {
+            let problem =
+                "this is the tap's own address; name the inference server's, or change --listen";
+            return Err(place.error(problem));
+        }
+        if origin.had_v1 {
+            let notice =
+                format!("using {origin} without /v1, since each client sends its whole path");
+            notices.push(place.error(notice).into());
+        }
+    }
+    Ok(all)
+}
+
+/// An upstream's URL, which has no path: that of each request is kept.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Origin {
+    pub is_secure: bool,
+    pub authority: Authority,
+    /// It was written as the base URL of an SDK.
+    had_v1: bool,
+}
+
+impl Origin {
+    pub(super) fn parse(url: &str) -> Result<Self, String> {
+        if url.contains(['@', '?', '#']) {
+            return Err(
+                "write the URL without a user, password or query; clients send their own".into()
+            );
+        }
+        let url = url.trim();
+        if !url.contains("://") {
+            return Err(format!("the URL has no scheme; write http://{}", url.escape_debug()));
+        }
+        let invalid = || format!("{url:?} is no URL; write one such as http://127.0.0.1:8000");
+        let uri: Uri = url.parse().map_err(|_| invalid())?;
+        let authority = uri.authority().filter(|authority| {
+            let has_port = authority.as_str() != authority.host();
+            !authority.host().is_empty()
+                && (!has_port || authority.port_u16().is_some_and(|port| port > 0))
+        });
+        let authority = authority.ok_or_else(invalid)?.clone();
+        let is_secure = match uri.scheme_str() {
+            Some("http") => false,
+            Some("https") => true,
+            _ => return Err(format!("the scheme must be http or https: http://{authority}")),
+        };
+        let path = uri.path().trim_end_matches('/');
+        let origin = Self { is_secure, authority, had_v1: path == "/v1" };
+        match path.is_empty() || origin.had_v1 {
+            true => Ok(origin),
+            false => Err(format!(
+                "paths pass unchanged, so write {origin} and give {path} to the clients"
+            )),
+        }
+    }
+
+    /// Without the brackets of an IPv6 address.
+    pub fn host(&self) -> &str {
+        self.authority.host().trim_matches(['[', ']'])
+    }
+
+    pub fn port(&self) -> u16 {
+        self.authority.port_u16().unwrap_or(if self.is_secure { 443 } else { 80 })
+    }
+
+    fn is_at(&self, listen: SocketAddr) -> bool {
+        let host = if self.host() == "localhost" { "127.0.0.1" } else { self.host() };
+        let is_local = |ip: std::net::IpAddr| {
+            ip == listen.ip() || (ip.is_loopback() && listen.ip().is_unspecified())
+        };
+        self.port() == listen.port() && host.parse().is_ok_and(is_local)
+    }
+}
+
+impl Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}://{}", if self.is_secure { "https" } else { "http" }, self.authority)
+    }
+}

@@ -1,0 +1,127 @@
+//! Parsers for the values that flags and keys share. Each error names the fix.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::str::FromStr;
+use std::time::Duration;
+
+use hyper::header::HeaderName;
+use jiff::SignedDuration;
+use strum::VariantArray;
+use wildmatch::WildMatch;
+
+use super::keys;
+
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    let text = text.trim();
+    if text.parse::<f64>().is_ok_and(f64::is_finite) {
+        return Err(format!("a duration needs a unit: \"{text}ms\" or \"{text}s\""));
+    }
+    let duration = text.parse::<SignedDuration>().ok().and_then(|d| Duration::try_from(d).ok());
+    match duration {
+        Some(duration) if duration <= YEAR => Ok(duration),
+        Some(_) => Err(format!("{text:?} is more than a year; write a shorter duration")),
+        None => Err(format!(
+            "{text:?} is no duration; write one such as \"500ms\", \"1.5s\", \"2m\" or \"1h\""
+        )),
+    }
+}
+
+pub(super) fn positive_duration(text: &str) -> Result<Duration, String> {
+    match parse_duration(text)? {
+        Duration::ZERO => Err("write a duration that is more than zero".into()),
+        duration => Ok(duration),
+    }
+}
+
+/// A duration, or `None` for "off".
+pub(super) type Limit = Option<Duration>;
+
+pub(super) fn limit(text: &str) -> Result<Limit, String> {
+    match text {
+        "off" => Ok(None),
+        _ => positive_duration(text).map(Some).map_err(|problem| problem + ", or \"off\""),
+    }
+}
+
+pub(super) fn target(share: f64) -> Result<f64, String> {
+    match share {
+        _ if share > 0.0 && share < 1.0 => Ok(share),
+        1.0 => Err("a target of 1 leaves no error budget; write one such as 0.999".into()),
+        _ => Err(format!("{share} is not between 0 and 1; write 99% as 0.99")),
+    }
+}
+
+pub(super) fn positive(number: f64) -> Result<f64, String> {
+    let is_valid = number.is_finite() && number > 0.0;
+    is_valid.then_some(number).ok_or("write a number that is more than zero".into())
+}
+
+pub(super) fn head_size(text: &str) -> Result<usize, String> {
+    let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(0));
+    let unit = match unit.trim() {
+        "B" => Some(1),
+        "kB" | "KB" => Some(1000),
+        "KiB" => Some(1 << 10),
+        "MiB" => Some(1 << 20),
+        _ => None,
+    };
+    let size = digits.parse::<usize>().ok().and_then(|count| count.checked_mul(unit?));
+    let size = size.filter(|size| (1 << 10..=1 << 20).contains(size));
+    size.ok_or("write a size with its unit, from \"1KiB\" to \"1MiB\"".into())
+}
+
+pub(super) fn address(text: &str) -> Result<SocketAddr, String> {
+    // Of a name's addresses, IPv4 is the one that every client can reach.
+    let address = text.to_socket_addrs().ok().and_then(|all| all.min_by_key(SocketAddr::is_ipv6));
+    address.ok_or_else(|| {
+        format!("{text:?} is no address; write IP:PORT, such as 127.0.0.1:8400 or 0.0.0.0:8400")
+    })
+}
+
+pub(super) fn name(text: &str) -> Result<String, String> {
+    match text.trim().is_empty() || text.contains(char::is_control) {
+        true => Err("write some text, on one line".into()),
+        false => Ok(text.into()),
+    }
+}
+
+pub(super) fn pattern(text: &str) -> Result<WildMatch, String> {
+    name(text).map(|text| WildMatch::new(&text))
+}
+
+pub(super) fn header_name(text: &str) -> Result<HeaderName, String> {
+    HeaderName::from_str(text)
+        .map_err(|_| format!("{text:?} is no header name; write one such as \"x-tenant-id\""))
+}
+
+/// A name that Prometheus takes for a label, and that is not `taken`.
+pub(super) fn label_name(text: &str, taken: &[&str]) -> Result<(), String> {
+    let is_valid = text.starts_with(|c: char| c.is_ascii_alphabetic())
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+    if !is_valid {
+        Err("a label's name starts with a letter, and has only letters, digits and _".into())
+    } else if taken.contains(&text) || ["job", "instance", "le", "quantile"].contains(&text) {
+        Err(format!("the label `{text}` already has a meaning; choose another name"))
+    } else {
+        Ok(())
+    }
+}
+
+pub(super) fn one_of<'a>(word: &str, words: &[&'a str]) -> Result<&'a str, String> {
+    match keys::nearest(word, words) {
+        Some(near) if near == word => Ok(near),
+        Some(near) => Err(format!("{word:?} is unknown; did you mean \"{near}\"?")),
+        None => Err(format!("{word:?} is unknown; write one of {}", words.join(", "))),
+    }
+}
+
+/// The variant of an enum that has this name.
+pub(super) fn variant<T>(word: &str) -> Result<T, String>
+where
+    T: VariantArray + FromStr + Copy + Into<&'static str>,
+{
+    let names: Vec<&str> = T::VARIANTS.iter().map(|&variant| variant.into()).collect();
+    one_of(word, &names)?.parse().map_err(|_| word.into())
+}
+
+const YEAR: Duration = Duration::from_hours(366 * 24);
