@@ -6,4 +6,5 @@ mod meter;
 mod record;
 mod slo;
 mod text;
+mod tokens;
 mod wire;

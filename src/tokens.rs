@@ -1,0 +1,90 @@
+//! Counts tokens with the model's own tokenizer and chat template.
+//!
+//! Everything here is synchronous and may take milliseconds, so it never runs on a traffic thread.
+
+mod encoder;
+mod files;
+mod library;
+mod prompt;
+mod template;
+#[cfg(test)]
+mod tests;
+
+use jiff::Timestamp;
+
+pub use library::Library;
+
+use crate::meter::{Ended, Recount, Transcript};
+use crate::record::{Fault, Operation};
+use crate::wire::Request;
+use encoder::Encoder;
+use files::Files;
+use prompt::{Input, Prompt};
+use template::Template;
+
+pub struct Tokenizer {
+    encoder: Encoder,
+    template: Option<Template>,
+    /// The most tokens that the model takes, if its files say so.
+    max_length: Option<u64>,
+}
+
+impl Tokenizer {
+    fn new(files: Files) -> Result<Self, String> {
+        let settings = files.settings()?;
+        Ok(Self {
+            encoder: Encoder::new(files.tokenizer)?,
+            template: Template::new(settings.templates, settings.special_tokens),
+            max_length: settings.max_length,
+        })
+    }
+
+    /// Counts the text that `ended` holds. The caller reports the text that could not be held.
+    ///
+    /// A part that cannot be exact stays `None`, so that it is labelled an estimate. `now` is the
+    /// time that a chat template may write into the prompt.
+    pub fn count(&self, ended: &Ended, now: Timestamp, fault: &mut dyn FnMut(Fault)) -> Recount {
+        let input = ended.prompt_to_count().and_then(Result::ok).and_then(|body| {
+            self.input(ended.request(), body, now).map_err(&mut *fault).ok().flatten()
+        });
+        let output = ended.output_to_count().and_then(Result::ok);
+        let output = output.and_then(|transcript| self.output(transcript).map_err(fault).ok());
+        Recount { input, output }
+    }
+
+    pub fn has_chat_template(&self) -> bool {
+        self.template.is_some()
+    }
+
+    fn input(&self, request: &Request, body: &[u8], now: Timestamp) -> Result<Option<u64>, Fault> {
+        let Some(Prompt { inputs, add_special_tokens }) = Prompt::read(request.api(), body) else {
+            return Ok(None);
+        };
+        let mut total = 0;
+        for input in inputs {
+            let tokens = match (input, &self.template) {
+                (Input::Ids(ids), _) => ids,
+                (Input::Text(text), _) => self.encoder.count(&text, add_special_tokens)?,
+                (Input::Chat(chat), Some(template)) => {
+                    let text = template.render(&chat, body.len(), now);
+                    let text = text.map_err(|_| Fault::TemplateFailed)?;
+                    self.encoder.count(&text, add_special_tokens)?
+                }
+                (Input::Chat(_), None) => return Ok(None),
+            };
+            // A server that takes such a text cuts it, at a length of its own choice.
+            let is_too_long = self.max_length.is_some_and(|max| tokens > max);
+            if is_too_long && request.operation() == Operation::Embedding {
+                return Ok(None);
+            }
+            total += tokens;
+        }
+        Ok(Some(total))
+    }
+
+    fn output(&self, transcript: &Transcript) -> Result<(u64, u64), Fault> {
+        let count = |text| self.encoder.count(&String::from_utf8_lossy(text), false);
+        let reasoning = transcript.reasoning().map(count).sum::<Result<_, _>>()?;
+        Ok((reasoning, transcript.answers().map(count).sum::<Result<_, _>>()?))
+    }
+}

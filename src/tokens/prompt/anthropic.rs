@@ -1,0 +1,53 @@
+//! Anthropic Messages, as servers for open models translate it.
+
+use minijinja::Value;
+
+use super::Json;
+use super::chat::{Chat, Message, call, texts, tool};
+
+pub fn chat(body: &Value) -> Option<Chat> {
+    let mut messages = Vec::new();
+    let system = texts(body.field("system"))?.concat();
+    if !system.is_empty() {
+        messages.push(Message::new("system", vec![system.into()]));
+    }
+    for message in body.items("messages")? {
+        read_message(&message, &mut messages)?;
+    }
+    // A tool without a schema is one that the server describes.
+    let read_tool = |entry: &Value| tool(entry, Some(entry.field("input_schema")?));
+    let tools = body.items("tools")?.iter().map(read_tool).collect::<Option<_>>()?;
+    let mut chat = Chat::new(body, messages, tools)?;
+    let thinking = body.field("thinking").and_then(|thinking| thinking.string("type"));
+    chat.set("enable_thinking", thinking.map(|kind| (&*kind != "disabled").into()));
+    Some(chat.with_prefill())
+}
+
+/// The results of tools become messages of their own, ahead of the rest.
+fn read_message(message: &Value, messages: &mut Vec<Message>) -> Option<()> {
+    let (role, content) = (message.string("role")?, message.field("content")?);
+    if let Some(text) = content.text() {
+        messages.push(Message::new(&role, vec![text]));
+        return Some(());
+    }
+    let (mut parts, mut calls, mut reasoning) = (Vec::new(), Vec::new(), String::new());
+    for block in content.list()? {
+        match &*block.string("type")? {
+            "text" => parts.push(block.string("text")?),
+            "thinking" => reasoning += &block.string("thinking")?,
+            "tool_use" => {
+                calls.push(call(block.field("id"), block.field("name")?, block.field("input"))?);
+            }
+            "tool_result" => {
+                let result = Message::new("tool", texts(block.field("content"))?);
+                messages.push(result.with("tool_call_id", block.field("tool_use_id")));
+            }
+            _ => return None,
+        }
+    }
+    if !(parts.is_empty() && calls.is_empty() && reasoning.is_empty()) {
+        let reasoning = (!reasoning.is_empty()).then(|| reasoning.into());
+        messages.push(Message::new(&role, parts).with_calls(calls).with_reasoning(reasoning));
+    }
+    Some(())
+}
