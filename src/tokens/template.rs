@@ -1,11 +1,11 @@
 //! Renders a conversation through a model's chat template, as Python's `transformers` does.
 
+mod limits;
 mod python;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeMap;
-use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use jiff::Timestamp;
@@ -13,7 +13,7 @@ use minijinja::{Environment, Error, Value};
 
 use super::files::Templates;
 use super::prompt::{Chat, Ending, Message};
-use crate::wire::MAX_TEXT;
+use limits::Bounded;
 use python::failure;
 
 pub struct Template {
@@ -34,12 +34,14 @@ impl Template {
         let knows_developer = default.as_ref().or(tool_use.as_ref())?.text.contains("developer");
         let has_tool_use = tool_use.is_some();
         let mut environment = python::environment();
+        environment.add_function(limits::CHECK, limits::check);
         for (name, token) in special_tokens {
             environment.add_global(name, token);
         }
         for (name, file) in [(DEFAULT, default), (TOOL_USE, tool_use)] {
             let Some(file) = file else { continue };
-            if let Err(error) = environment.add_template_owned(name, python::adapt(&file.text)) {
+            let source = limits::guard(&python::adapt(&file.text));
+            if let Err(error) = environment.add_template_owned(name, source) {
                 tracing::warn!(
                     "the chat template in {} does not compile, so chat prompts are estimated: {error}",
                     file.path.display()
@@ -73,9 +75,7 @@ impl Template {
         let variables = chat.variables.iter().map(|(name, value)| (name.as_str(), value.clone()));
         let context = Value::from_pairs(defaults.into_iter().chain(variables).chain(fixed));
 
-        // A clone shares the compiled templates.
-        let mut environment = self.environment.clone();
-        environment.set_fuel(Some((BASE_FUEL + FUEL_PER_BYTE * body_bytes as u64).min(MAX_FUEL)));
+        let environment = limits::for_request(&self.environment, body_bytes);
         let uses_tools = self.has_tool_use && chat.variables.contains_key("tools");
         let template = environment.get_template(if uses_tools { TOOL_USE } else { DEFAULT })?;
         let mut output = Bounded(Vec::with_capacity(body_bytes + 512));
@@ -129,32 +129,8 @@ impl Template {
     }
 }
 
-struct Bounded(Vec<u8>);
-
-impl io::Write for Bounded {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.0.len() + bytes.len() > MAX_RENDERED {
-            return Err(io::Error::other("the prompt is too long"));
-        }
-        self.0.write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
 const DEFAULT: &str = "default";
 const TOOL_USE: &str = "tool_use";
 
 /// Text that no template treats specially.
 const MARK: &str = "tokentap0mark";
-
-/// Indented tool schemas are several times as long as they were in the request.
-const MAX_RENDERED: usize = 4 * MAX_TEXT;
-
-/// In instructions of the template engine. A template that loops must not hold up the queue, so a
-/// small request gets little.
-const BASE_FUEL: u64 = 50_000;
-const FUEL_PER_BYTE: u64 = 50;
-const MAX_FUEL: u64 = 10_000_000;

@@ -10,6 +10,7 @@ A case is the body of an OpenAI chat request, and a template that refuses it giv
 import json
 import re
 import sys
+from copy import deepcopy
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ LOOPS_OVER_PARTS = re.compile(r"for \w+ in [\w.\[\]'\"]*content\b")
 
 def as_served(message: dict[str, Any], takes_parts: bool) -> dict[str, Any]:
     """The message as a server hands it to the template."""
-    message = json.loads(json.dumps(message))
+    message = deepcopy(message)
     message["content"] = message.get("content") or ""
     if isinstance(message["content"], list) and not takes_parts:
         message["content"] = "\n".join(part["text"] for part in message["content"])
@@ -39,13 +40,13 @@ def render(template: str, request: dict[str, Any]) -> str | None:
     options |= options.pop("chat_template_kwargs", {})
     messages = [as_served(message, takes_parts) for message in options.pop("messages")]
     try:
-        rendered, _ = chat_template_utils.render_jinja_template(
+        rendered: Any = chat_template_utils.render_jinja_template(
             [messages], chat_template=template, **options
         )
     except Exception as error:  # noqa: BLE001 (a template can raise anything)
         print(f"refused: {error}".splitlines()[0], file=sys.stderr)
         return None
-    return str(rendered[0])
+    return str(rendered[0][0])
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 //! What chat templates expect of Python's Jinja and of `transformers`.
 
+use std::borrow::Cow;
 use std::fmt::{Display, Write};
 
 use jiff::Timestamp;
@@ -9,7 +10,7 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, Value};
 
-use super::MAX_RENDERED;
+use super::limits::MAX_RENDERED;
 
 pub fn environment() -> Environment<'static> {
     let mut environment = Environment::new();
@@ -19,6 +20,7 @@ pub fn environment() -> Environment<'static> {
     environment.set_debug(false);
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_function("raise_exception", |message: Value| Err::<(), _>(failure(message)));
+    environment.add_filter("string", |value: &Value| to_str(value).into_owned());
     environment.add_filter("tojson", tojson);
     // minijinja can iterate over none, and takes only lists for sequences.
     environment.add_test("iterable", is_collection);
@@ -45,6 +47,23 @@ pub fn strftime(now: Timestamp) -> Value {
     Value::from_function(move |format: &str| {
         strtime::format(format, TimeZone::UTC.to_datetime(now)).map_err(failure)
     })
+}
+
+/// Python's `str`.
+pub fn to_str(value: &Value) -> Cow<'_, str> {
+    if let Some(text) = value.as_str() {
+        return text.into();
+    }
+    let is_float = value.is_number() && !value.is_integer();
+    let Some(float) = is_float.then(|| f64::try_from(value.clone()).ok()).flatten() else {
+        return value.to_string().into();
+    };
+    // Rust turns to an exponent where Python does, but writes it without a sign or padding.
+    let text = format!("{float:?}");
+    match text.split_once('e').and_then(|(digits, e)| Some((digits, e.parse::<i32>().ok()?))) {
+        Some((digits, exponent)) => format!("{digits}e{exponent:+03}").into(),
+        None => text.into(),
+    }
 }
 
 pub fn failure(cause: impl Display) -> Error {
@@ -94,8 +113,7 @@ impl Json {
         match value.kind() {
             ValueKind::None => self.text += "null",
             ValueKind::Bool => self.text += if value.is_true() { "true" } else { "false" },
-            ValueKind::Number if value.is_integer() => write!(self.text, "{value}")?,
-            ValueKind::Number => self.float(value.clone().try_into()?)?,
+            ValueKind::Number => self.text += &to_str(value),
             ValueKind::String => self.string(value.as_str().unwrap_or_default())?,
             ValueKind::Seq | ValueKind::Iterable => {
                 self.items(['[', ']'], value.try_iter()?, depth, |json, item| {
@@ -144,16 +162,6 @@ impl Json {
             self.text.push('\n');
             self.text.extend(std::iter::repeat_n(indent.as_str(), depth));
         }
-    }
-
-    /// Rust turns to an exponent where Python does, but writes it without a sign or padding.
-    fn float(&mut self, number: f64) -> Result<(), Error> {
-        let text = format!("{number:?}");
-        match text.split_once('e').and_then(|(digits, e)| Some((digits, e.parse::<i32>().ok()?))) {
-            Some((digits, exponent)) => write!(self.text, "{digits}e{exponent:+03}")?,
-            None => self.text += &text,
-        }
-        Ok(())
     }
 
     fn string(&mut self, text: &str) -> Result<(), Error> {

@@ -61,6 +61,9 @@ fn runaway_templates_are_stopped() {
         "{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}",
         "{% for a in range(5) %}{{ 'x' * 1000000 }}{% endfor %}",
         "{{ (['x' * 1000000] * 9) | tojson | length }}",
+        "{% set x %}{% for a in range(99) %}{{ 'x' * 1000000 }}{% endfor %}{% endset %}",
+        "{% set n = namespace(s='x') %}{% for a in range(25) %}{%-set n.s=n.s~n.s%}{% endfor %}",
+        "{% set n = namespace(s=[1]) %}{% for a in range(25) %}{% set n.s = n.s + n.s %}{% endfor %}",
         "{{ messages | tojson(indent=1000000000000) }}",
     ] {
         assert!(render(source, HELLO).is_err(), "{source}");
