@@ -4,6 +4,7 @@ mod budget;
 mod config;
 mod meter;
 mod record;
+mod report;
 mod slo;
 mod text;
 mod tokens;

@@ -1,0 +1,68 @@
+//! `tokentap report`: from request logs to statistics, a load curve and a capacity.
+//!
+//! `log` reads each request into a compact row. `analysis` computes the report from the rows, and
+//! is the JSON format as it stands. `wording` puts it into words and tables, which `terminal` and
+//! `html` lay out and escape.
+
+mod analysis;
+mod args;
+mod capacity;
+mod curve;
+mod flow;
+mod html;
+mod log;
+mod row;
+mod sizing;
+mod source;
+mod statistics;
+mod stretch;
+mod terminal;
+mod wording;
+
+use std::io::{self, BufWriter, ErrorKind, Write};
+
+pub use args::Args;
+
+use crate::{config, text};
+use analysis::Report;
+use args::Format;
+use log::Log;
+
+pub fn run(args: Args) -> Result<(), String> {
+    let (classes, hardware) =
+        config::for_report(args.config.as_deref(), &args.slo).map_err(|error| error.to_string())?;
+    let judges_again = args.config.is_some() || !args.slo.is_empty();
+    let log = Log::read(&args, judges_again.then_some(&classes))
+        .map_err(|error| text::printable(&error).into_owned())?;
+    let report = Report::new(log, &args, &hardware);
+
+    let printed = print(&report, args.format);
+    // After the report, where they do not scroll away.
+    for warning in &report.warnings {
+        _ = writeln!(io::stderr(), "warning: {}", text::printable(warning));
+    }
+    match printed {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(format!("cannot write the report: {error}"))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn print(report: &Report, format: Format) -> io::Result<()> {
+    let mut out = BufWriter::new(io::stdout().lock());
+    match format {
+        Format::Text => terminal::write(&mut out, report)?,
+        Format::Html => html::write(&mut out, report)?,
+        Format::Json => {
+            serde_json::to_writer_pretty(&mut out, report)?;
+            writeln!(out)?;
+        }
+    }
+    out.flush()
+}
+
+/// A quotient, where there is one.
+fn ratio(part: f64, whole: f64) -> Option<f64> {
+    (whole > 0.0).then(|| part / whole)
+}

@@ -1,0 +1,153 @@
+//! The records of one log, as people really keep logs.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, ErrorKind, IsTerminal, Read, Seek, Write};
+use std::path::Path;
+
+use flate2::read::MultiGzDecoder;
+use serde::Deserialize;
+use serde_json::error::Category;
+
+use crate::record::Record;
+use crate::text;
+
+pub fn name(path: &Path) -> String {
+    if path == STDIN { "standard input".into() } else { path.display().to_string() }
+}
+
+/// Hands on each line that is not blank, with its number, as a record or as why it is none.
+pub fn read(path: &Path, mut each: impl FnMut(u64, Result<Record, String>)) -> io::Result<()> {
+    let file = (path != STDIN).then(|| File::open(path)).transpose()?;
+    let mut lines = BufReader::with_capacity(
+        READ_SIZE,
+        match &file {
+            Some(file) => decoded(file)?,
+            None => decoded(io::stdin().lock())?,
+        },
+    );
+    let progress = Progress::on_terminal(path, file.as_ref());
+
+    let mut line = Vec::new();
+    for number in 1.. {
+        match next_line(&mut lines, &mut line) {
+            Ok(0) => break,
+            Ok(length) if length > MAX_LINE => each(number, Err("longer than 1 MiB".into())),
+            Ok(_) if line.strip_prefix(BOM).unwrap_or(&line).trim_ascii().is_empty() => {}
+            Ok(_) => each(number, parse(&line)),
+            Err(error) if is_damage(&error) => {
+                each(number, Err("the gzip data ends early or is damaged from here on".into()));
+                break;
+            }
+            Err(error) => return Err(error),
+        }
+        if let Some(progress) = progress.as_ref().filter(|_| number % PROGRESS_EVERY == 0) {
+            progress.show(number);
+        }
+    }
+    Ok(())
+}
+
+/// The text within. The first bytes tell what it is, since a pipe has no name.
+fn decoded<'a>(bytes: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
+    let (magic, bytes) = peek(bytes)?;
+    let refuse = |reason| Err(io::Error::other(reason));
+    match magic[..] {
+        [0x1f, 0x8b, ..] => Ok(Box::new(MultiGzDecoder::new(bytes))),
+        [0x28, 0xb5, 0x2f, 0xfd] => refuse("it is compressed with zstd: pipe it through `zstdcat`"),
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [b'{', 0, ..] | [0, b'{', ..] => {
+            refuse("it is UTF-16: save it as UTF-8, or pipe it through `iconv -f UTF-16 -t UTF-8`")
+        }
+        _ => Ok(Box::new(bytes)),
+    }
+}
+
+fn peek(mut bytes: impl Read) -> io::Result<(Vec<u8>, impl Read)> {
+    let mut magic = Vec::new();
+    bytes.by_ref().take(4).read_to_end(&mut magic)?;
+    Ok((magic.clone(), io::Cursor::new(magic).chain(bytes)))
+}
+
+/// Keeps at most [`MAX_LINE`] bytes of the line, and returns its whole length.
+fn next_line(lines: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<usize> {
+    line.clear();
+    let kept = lines.take(MAX_LINE as u64).read_until(b'\n', line)?;
+    match kept == MAX_LINE && !line.ends_with(b"\n") {
+        true => Ok(kept + lines.skip_until(b'\n')?),
+        false => Ok(kept),
+    }
+}
+
+/// Whether the decompressor refused what it read, as opposed to the system failing to read.
+fn is_damage(error: &io::Error) -> bool {
+    use ErrorKind::*;
+    error.raw_os_error().is_none()
+        && matches!(error.kind(), UnexpectedEof | InvalidInput | InvalidData)
+}
+
+fn parse(line: &[u8]) -> Result<Record, String> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        v: u32,
+    }
+
+    // What comes before the brace is a BOM, or the prefix of `kubectl logs` or of a journal.
+    let start = memchr::memchr(b'{', line).ok_or("not JSON")?;
+    let json = String::from_utf8_lossy(line[start..].trim_ascii_end());
+    let error = match serde_json::from_str::<Record>(&json) {
+        Ok(record) if record.elapsed_seconds.0.as_secs() <= MAX_ELAPSED => return Ok(record),
+        Ok(_) => return Err("`elapsed_seconds` is more than a year".into()),
+        Err(error) => error,
+    };
+    Err(match (error.classify(), serde_json::from_str(&json)) {
+        (_, Ok(Versioned { v })) if v > Record::VERSION => {
+            format!("a record of version {v}, which needs a later tokentap")
+        }
+        (Category::Eof, _) => "cut short".into(),
+        (Category::Syntax | Category::Io, _) => "not JSON".into(),
+        (Category::Data, _) => {
+            let message = error.to_string();
+            let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
+            format!("not a record ({})", text::clipped(cause, 80))
+        }
+    })
+}
+
+/// A line on standard error that tells how far the reading is, and leaves no trace.
+struct Progress<'a> {
+    name: String,
+    file: Option<&'a File>,
+}
+
+impl<'a> Progress<'a> {
+    fn on_terminal(path: &Path, file: Option<&'a File>) -> Option<Self> {
+        // Short, since a line that wraps cannot be written over.
+        let name = name(path.file_name().map_or(path, Path::new));
+        let name = text::clipped(&text::printable(&name), 40).into_owned();
+        io::stderr().is_terminal().then(|| Self { name, file })
+    }
+
+    fn show(&self, lines: u64) {
+        let share = self.file.and_then(|mut file| {
+            (file.stream_position().ok()? * 100).checked_div(file.metadata().ok()?.len())
+        });
+        let share = share.map(|share| format!(" ({share}%)")).unwrap_or_default();
+        _ = write!(io::stderr(), "{ERASE}{}: {} lines{share}", self.name, text::count(lines));
+    }
+}
+
+impl Drop for Progress<'_> {
+    fn drop(&mut self) {
+        _ = write!(io::stderr(), "{ERASE}");
+    }
+}
+
+const STDIN: &str = "-";
+const BOM: &[u8] = "\u{feff}".as_bytes();
+const ERASE: &str = "\r\x1b[K";
+const READ_SIZE: usize = 64 << 10;
+/// A record takes about 1 KiB.
+const MAX_LINE: usize = 1 << 20;
+/// In seconds. One absurd request would otherwise stretch the interval and dilute every rate.
+const MAX_ELAPSED: u64 = 365 * 86_400;
+/// Several times a second, and never for a log that is read at once.
+const PROGRESS_EVERY: u64 = 50_000;

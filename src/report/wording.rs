@@ -1,0 +1,379 @@
+//! The report in words and tables, for the terminal and the page alike. Nothing is escaped yet.
+
+use std::collections::BTreeMap;
+
+use super::analysis::{Class, Group, Interval, Report, Upstream};
+use super::capacity::{Bound, Capacity, NoCapacity};
+use super::curve::{Level, LoadCurve};
+use super::sizing::Sizing;
+use super::statistics::{Quantity, Rates, Statistics, Summary};
+use crate::text::{self, ABSENT, count, duration, number, percent};
+
+pub enum Block {
+    Note(String),
+    Facts(Vec<(&'static str, String)>),
+    /// The first row is the header, and the first column names the rows.
+    Table(Vec<Vec<String>>),
+}
+
+pub fn input(report: &Report) -> String {
+    let files = match &report.input.files[..] {
+        [file] => file.clone(),
+        files => some(files.len() as u64, "file"),
+    };
+    let records = some(report.input.records, "record");
+    match report.input.unreadable_lines {
+        0 => format!("{records} from {files}"),
+        lines => format!("{records} from {files}; {} skipped", some(lines, "unreadable line")),
+    }
+}
+
+pub fn extent(upstream: &Upstream) -> String {
+    let Interval { from, until, seconds } = upstream.interval;
+    let [from, until] = [from, until].map(|time| time.strftime("%F %T").to_string());
+    let until = from.get(..11).and_then(|day| until.strip_prefix(day)).unwrap_or(&until);
+    let instances = match upstream.instances {
+        1 => String::new(),
+        all => {
+            format!(", on {} instances, {} at a time", count(all), number(upstream.mean_replicas))
+        }
+    };
+    let requests = some(upstream.statistics.requests, "request");
+    format!("{requests} in {}, from {from} to {until} UTC{instances}", duration(seconds))
+}
+
+pub fn requests(statistics: &Statistics) -> Vec<Block> {
+    let workload = &statistics.workload;
+    let shares = [
+        (workload.streamed_share, "streamed"),
+        (workload.cached_input_share, "of input cached"),
+        (workload.reasoning_share, "of output reasoning"),
+    ]
+    .into_iter()
+    .filter_map(|(share, what)| Some(format!("{} {what}, ", percent(share?))));
+    let in_flight = format!("{} in flight on average", number(workload.mean_in_flight));
+    let facts = vec![
+        ("Outcomes", tallied(&statistics.outcomes)),
+        ("Verdicts", tallied(&statistics.verdicts)),
+        ("Workload", shares.chain([in_flight]).collect()),
+        ("Input counted by", tallied(&workload.input_tokens_sources)),
+        ("Output counted by", tallied(&workload.output_tokens_sources)),
+    ];
+
+    let offered = ["Offered", &number(statistics.offered_requests_per_second), "", ""];
+    let rates = vec![
+        rates_header(""),
+        cells(offered),
+        rates_row("Throughput", statistics.throughput),
+        rates_row("Goodput", statistics.goodput),
+    ];
+
+    let mut summaries = vec![cells(["", "count", "mean", "min", "p50", "p90", "p99", "max"])];
+    for (quantity, summary) in [
+        (Quantity::Ttft, statistics.ttft_seconds),
+        (Quantity::Tpot, statistics.tpot_seconds),
+        (Quantity::Duration, statistics.duration_seconds),
+        (Quantity::GenerationSpeed, statistics.generation_tokens_per_second),
+        (Quantity::EndToEndSpeed, statistics.end_to_end_tokens_per_second),
+        (Quantity::InputTokens, statistics.input_tokens),
+        (Quantity::OutputTokens, statistics.output_tokens),
+    ] {
+        let Summary { count: requests, mean, min, p50, p90, p99, max } = summary;
+        let values = [mean, min, p50, p90, p99, max].map(|value| quantity.show(value));
+        summaries
+            .push([quantity.name().into(), count(requests)].into_iter().chain(values).collect());
+    }
+    vec![Block::Facts(facts), Block::Table(rates), Block::Table(summaries)]
+}
+
+pub fn attainment(upstream: &Upstream) -> Vec<Block> {
+    let describe = |class: &Class| {
+        let bounds = class.objectives_seconds.iter().flatten();
+        let bounds = bounds.map(|(name, &bound)| format!(", {name} {}", duration(bound)));
+        format!(
+            "{}: {} good, of {} (target {}{})",
+            class.name,
+            or_absent(class.attainment, percent),
+            some(class.judged_requests, "judged request"),
+            target(class.target),
+            bounds.collect::<String>()
+        )
+    };
+    let mut facts = Vec::new();
+    if upstream.classes.len() > 1 {
+        facts.push(("All classes", or_absent(upstream.statistics.attainment, percent)));
+    }
+    facts.extend(upstream.classes.iter().take(MAX_SHOWN).map(|class| ("Class", describe(class))));
+    facts.push(match upstream.verdicts_changed {
+        None => ("Verdicts", "as logged".into()),
+        Some(changed) => ("Verdicts", format!("judged again; {} changed", count(changed))),
+    });
+    vec![Block::Facts(facts)]
+}
+
+pub fn capacity(upstream: &Upstream) -> Vec<Block> {
+    let found = upstream.capacity.iter().map(found_capacity);
+    found.chain(upstream.no_capacity.iter().map(no_capacity)).collect()
+}
+
+fn found_capacity(capacity: &Capacity) -> Block {
+    let at_least = if capacity.bound == Bound::AtLeast { "at least " } else { "" };
+    let failed_at = capacity.failed_at_requests_per_second.map(number);
+    let bound = match (capacity.bound, failed_at) {
+        (Bound::Measured, Some(rate)) => {
+            format!("measured: higher loads failed, the lowest of them at {rate} requests/s")
+        }
+        (_, Some(rate)) => {
+            format!("not found: {rate} requests/s failed, which is too close to tell from chance")
+        }
+        (_, None) => "not found: no higher load was seen to fail".into(),
+    };
+    let [input, output] = [capacity.mean_input_tokens, capacity.mean_output_tokens]
+        .map(|mean| Quantity::InputTokens.show(mean));
+    let stretches = if capacity.stretches == 1 { "stretch" } else { "stretches" };
+    Block::Facts(vec![
+        ("One replica holds", format!("{at_least}{}", in_words(capacity.rates))),
+        ("Its limit is", bound),
+        ("For requests of", format!("{input} input and {output} output tokens on average")),
+        (
+            "Resting on",
+            format!(
+                "{} in {} {stretches} that held",
+                some(capacity.requests, "request"),
+                count(capacity.stretches)
+            ),
+        ),
+    ])
+}
+
+fn no_capacity(reason: &NoCapacity) -> Block {
+    let why = match *reason {
+        NoCapacity::TooLittleTraffic { needed, seen } => {
+            let requests = needed.requests.saturating_add(1).saturating_sub(seen.requests) as u64;
+            let lacking = [
+                (requests > 0).then(|| some(requests, "more request")),
+                (seen.seconds < needed.seconds)
+                    .then(|| format!("{} more", duration(needed.seconds - seen.seconds))),
+            ];
+            format!(
+                "It takes over {} judged requests in at least {} from one instance, and the busiest \
+                 has {} in {}: log at least {}.",
+                count(needed.requests as u64),
+                duration(needed.seconds),
+                count(seen.requests as u64),
+                duration(seen.seconds),
+                lacking.into_iter().flatten().collect::<Vec<_>>().join(" and ")
+            )
+        }
+        NoCapacity::NoneHeld { missed, fell_behind, unsure, lowest_requests_per_second } => {
+            let findings = [
+                (missed, "missed the target"),
+                (fell_behind, "had a growing queue"),
+                (unsure, "met the target so narrowly that it may have been luck"),
+            ]
+            .into_iter()
+            .filter(|&(stretches, _)| stretches > 0)
+            .map(|(stretches, finding)| format!("{} {finding}", count(stretches)));
+            format!(
+                "No stretch of traffic held, down to {} requests/s: {}. Log a lower load, or try \
+                 looser objectives with the --slo-* flags.",
+                number(lowest_requests_per_second),
+                findings.collect::<Vec<_>>().join(", ")
+            )
+        }
+    };
+    Block::Note(format!("This log cannot tell a capacity. {why}"))
+}
+
+/// Nothing, if nothing was asked.
+pub fn sizing(upstream: &Upstream) -> Vec<Block> {
+    let Sizing { per_accelerator, cost, demand, batch } = &upstream.sizing;
+    let is_lower_bound = upstream.capacity.as_ref().is_some_and(|it| it.bound == Bound::AtLeast);
+    let at_most = if is_lower_bound { "at most " } else { "" };
+    let clause = |value: Option<f64>, words: &dyn Fn(String) -> String| {
+        value.map(|value| words(amount(value))).unwrap_or_default()
+    };
+
+    let mut facts = Vec::new();
+    if let Some(cost) = cost {
+        let [all, good] = [cost.per_million_output_tokens, cost.per_million_good_output_tokens]
+            .map(|cost| or_absent(cost, number));
+        facts.push(("A replica", format!("costs {} an hour", amount(cost.per_replica_hour))));
+        facts.push(("1M output tokens", format!("cost {all} as logged, and 1M good ones {good}")));
+        if let Some(cost) = cost.per_million_output_tokens_at_capacity {
+            facts.push(("At capacity", format!("they would cost {at_most}{}", number(cost))));
+        }
+    }
+    if let Some(demand) = demand {
+        let tokens = demand.output_tokens_per_second.filter(|&tokens| tokens > 0.0);
+        let needs = demand.replicas.map_or(NEEDS_CAPACITY.into(), |replicas| {
+            format!(
+                "{at_most}{}{}{}",
+                some(replicas, "replica"),
+                clause(demand.accelerators, &|count| format!(" (accelerators: {count})")),
+                clause(demand.cost_per_hour, &|cost| format!(", costing {cost} an hour"))
+            )
+        });
+        let tokens = clause(tokens, &|tokens| format!(", or {tokens} output tokens/s"));
+        let rate = amount(demand.requests_per_second);
+        facts.push(("Demand", format!("{rate} requests/s{tokens}: {needs}")));
+    }
+    if let Some(batch) = batch {
+        let takes = batch.seconds.map_or(NEEDS_CAPACITY.into(), |seconds| {
+            let cost = clause(batch.cost, &|cost| format!(", costing {cost}"));
+            format!("{at_most}{} on one replica{cost}", duration(seconds))
+        });
+        facts.push(("Batch", format!("{}: {takes}", some(batch.requests, "request"))));
+    }
+
+    let table = per_accelerator.as_ref().map(|each| {
+        let mut rows = vec![
+            rates_header("Per accelerator"),
+            rates_row("Throughput", each.throughput),
+            rates_row("Goodput", each.goodput),
+        ];
+        let name = if is_lower_bound { "Capacity, at least" } else { "Capacity" };
+        rows.extend(each.capacity.map(|capacity| rates_row(name, capacity)));
+        Block::Table(rows)
+    });
+    (!facts.is_empty()).then_some(Block::Facts(facts)).into_iter().chain(table).collect()
+}
+
+pub fn curve_method(curve: &LoadCurve) -> Block {
+    let stretches = format!(
+        "stretches of at least {} and {}",
+        some(curve.stretch.requests as u64, "request"),
+        duration(curve.stretch.seconds)
+    );
+    Block::Note(match (curve.levels.is_empty(), curve.rough) {
+        (true, _) => "There are too few judged requests for a load curve.".into(),
+        (false, true) => format!(
+            "Rough: requests a second, from {stretches}, too short to show that a load holds."
+        ),
+        (false, false) => format!("Requests a second on one replica, from {stretches}."),
+    })
+}
+
+pub fn curve(curve: &LoadCurve) -> Option<Block> {
+    let header = "Offered,Throughput,Goodput,Tokens/s,Attainment,TTFT p99,TPOT p99,Errors,Waiting,Count,Held";
+    let row = |Level { point, stretches, stretches_held, .. }: &Level| {
+        vec![
+            number(point.offered_requests_per_second),
+            number(point.throughput.requests_per_second),
+            number(point.goodput.requests_per_second),
+            number(point.throughput.output_tokens_per_second),
+            or_absent(point.attainment, percent),
+            Quantity::Ttft.show(point.ttft_seconds.p99),
+            Quantity::Tpot.show(point.tpot_seconds.p99),
+            count(point.errors),
+            format!("{:.1}", point.mean_waiting),
+            count(point.requests),
+            or_absent(*stretches_held, |held| format!("{}/{}", count(held), count(*stretches))),
+        ]
+    };
+    let rows = [cells(header.split(','))].into_iter().chain(curve.levels.iter().map(row));
+    (!curve.levels.is_empty()).then(|| Block::Table(rows.collect()))
+}
+
+/// The groups side by side.
+pub fn groups(by: &str, groups: &[Group]) -> Vec<Block> {
+    let header = "Requests,Attainment,Goodput,Tokens/s,TTFT p99,TPOT p99";
+    let row = |group: &Group| {
+        let statistics = &group.statistics;
+        vec![
+            text::clipped(group_name(group), 32).into(),
+            count(statistics.requests),
+            or_absent(statistics.attainment, percent),
+            number(statistics.goodput.requests_per_second),
+            number(statistics.throughput.output_tokens_per_second),
+            Quantity::Ttft.show(statistics.ttft_seconds.p99),
+            Quantity::Tpot.show(statistics.tpot_seconds.p99),
+        ]
+    };
+    let header = cells([by].into_iter().chain(header.split(',')));
+    let rows = [header].into_iter().chain(groups.iter().take(MAX_SHOWN).map(row));
+    let rest = (groups.len() > MAX_SHOWN).then(|| {
+        let all = count(groups.len() as u64);
+        Block::Note(format!("These are the {MAX_SHOWN} busiest of {all}; --format json has all."))
+    });
+    [Block::Table(rows.collect())].into_iter().chain(rest).collect()
+}
+
+/// As it was written: `99%`, `99.995%`.
+pub fn target(share: f64) -> String {
+    format!("{}%", (share * 1e8).round() / 1e6)
+}
+
+pub fn group_name(group: &Group) -> &str {
+    group.name.as_deref().unwrap_or("(none)")
+}
+
+impl Quantity {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ttft => "Time to first token",
+            Self::Tpot => "Time per output token",
+            Self::Duration => "Duration",
+            Self::GenerationSpeed => "Generation tokens/s",
+            Self::EndToEndSpeed => "End-to-end tokens/s",
+            Self::InputTokens => "Input tokens",
+            Self::OutputTokens => "Output tokens",
+        }
+    }
+
+    pub fn show(self, value: Option<f32>) -> String {
+        or_absent(value.map(f64::from), |value| match self {
+            Self::Ttft | Self::Tpot | Self::Duration => duration(value),
+            Self::GenerationSpeed | Self::EndToEndSpeed => number(value),
+            Self::InputTokens | Self::OutputTokens => amount(value),
+        })
+    }
+}
+
+fn in_words(rates: Rates) -> String {
+    format!(
+        "{} requests/s, with {} input and {} output tokens/s",
+        number(rates.requests_per_second),
+        number(rates.input_tokens_per_second),
+        number(rates.output_tokens_per_second)
+    )
+}
+
+fn rates_header(title: &str) -> Vec<String> {
+    cells([title, "requests/s", "input tokens/s", "output tokens/s"])
+}
+
+fn rates_row(name: &str, rates: Rates) -> Vec<String> {
+    let Rates { requests_per_second, input_tokens_per_second, output_tokens_per_second } = rates;
+    let figures = [requests_per_second, input_tokens_per_second, output_tokens_per_second];
+    [name.into()].into_iter().chain(figures.map(number)).collect()
+}
+
+/// `completed 98, rejected 2`.
+fn tallied<Word: Copy + Into<&'static str>>(counts: &BTreeMap<Word, u64>) -> String {
+    let occurring = counts.iter().filter(|&(_, &times)| times > 0);
+    let words: Vec<_> =
+        occurring.map(|(&word, &times)| format!("{} {}", word.into(), count(times))).collect();
+    if words.is_empty() { ABSENT.into() } else { words.join(", ") }
+}
+
+/// Like `number`, but what is whole has no decimals.
+fn amount(value: f64) -> String {
+    if value.fract() == 0.0 { count(value as u64) } else { number(value) }
+}
+
+fn some(how_many: u64, noun: &str) -> String {
+    format!("{} {noun}{}", count(how_many), if how_many == 1 { "" } else { "s" })
+}
+
+fn cells<'a>(texts: impl IntoIterator<Item = &'a str>) -> Vec<String> {
+    texts.into_iter().map(Into::into).collect()
+}
+
+pub fn or_absent<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
+    value.map_or(ABSENT.into(), show)
+}
+
+/// The most groups or classes that people are shown.
+pub const MAX_SHOWN: usize = 20;
+const NEEDS_CAPACITY: &str = "unknown without a capacity";
