@@ -169,7 +169,7 @@ impl Meter {
             ) {
                 Ok(response) => {
                     streamed = response.is_streamed();
-                    self.answer.report(response.usage_in_headers());
+                    self.answer.report_ahead(response.usage_in_headers());
                     self.response = Some(response);
                 }
                 Err(fault) => {
@@ -183,7 +183,7 @@ impl Meter {
 
     pub fn response_bytes(&mut self, at: Moment, bytes: &[u8], to: &mut impl Observer) {
         let (Some(response), Some(head)) = (&mut self.response, &mut self.head) else { return };
-        let choices = self.request.request().choices_per_prompt();
+        let choices = self.request.request().choices();
         self.answer.last_byte = at;
         let result =
             response.feed(bytes, &mut |item: Item<'_>| self.answer.read(at, item, choices, to));
@@ -210,8 +210,7 @@ impl Meter {
         }
         self.ending = Some((ending, at));
         if let Some(response) = &mut self.response {
-            let (last_byte, choices) =
-                (self.answer.last_byte, self.request.request().choices_per_prompt());
+            let (last_byte, choices) = (self.answer.last_byte, self.request.request().choices());
             response.finish(&mut |item: Item<'_>| self.answer.read(last_byte, item, choices, to));
         }
     }

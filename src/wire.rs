@@ -30,9 +30,15 @@ pub type Headers<'a> = &'a dyn Fn(&str) -> Option<&'a [u8]>;
 /// The most text that is kept of one prompt or one answer, for a tokenizer to count.
 pub const MAX_TEXT: usize = 1 << 20;
 
-/// Drops what `piece` has of a byte order mark, where `offset` bytes of the body came before it.
-fn without_bom(offset: u64, piece: &[u8]) -> &[u8] {
-    let rest = b"\xef\xbb\xbf".get(offset.min(3) as usize..).unwrap_or_default();
-    let shared = piece.iter().zip(rest).take_while(|(byte, mark)| byte == mark).count();
-    &piece[shared..]
+/// What may still come of a byte order mark at the start of a body.
+struct Bom(&'static [u8]);
+
+impl Bom {
+    const EXPECTED: Self = Self("\u{feff}".as_bytes());
+
+    fn strip<'a>(&mut self, piece: &'a [u8]) -> &'a [u8] {
+        let shared = piece.iter().zip(self.0).take_while(|(byte, mark)| byte == mark).count();
+        self.0 = if shared == piece.len() { &self.0[shared..] } else { &[] };
+        &piece[shared..]
+    }
 }

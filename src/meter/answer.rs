@@ -9,6 +9,7 @@ use super::{Moment, Observer};
 use crate::budget::Budget;
 use crate::record::{Fault, FinishReason};
 use crate::wire::{Delta, Dialect, Event, Item, MAX_CHOICES, Usage};
+use counts::Tally;
 
 #[derive(Default)]
 pub(super) struct Answer {
@@ -20,11 +21,12 @@ pub(super) struct Answer {
     text_budget: Option<Budget>,
     choices: Vec<Choice>,
     /// The choices that have been heard of and have not finished, and those that have.
-    running: u32,
-    finished: u32,
-    /// The counts for the whole request, and the output since its output was last counted.
-    usage: Usage,
-    uncounted: Uncounted,
+    running: u64,
+    finished: u64,
+    /// For the whole request.
+    tally: Tally,
+    /// The output count came in a header, so it covers what follows it.
+    is_counted_ahead: bool,
     first_output: Option<Duration>,
     first_answer: Option<Duration>,
     last_output: Moment,
@@ -61,15 +63,7 @@ struct Choice {
     /// The running count on its first output.
     spent: Option<u64>,
     finish: Option<FinishReason>,
-    usage: Usage,
-    uncounted: Uncounted,
-}
-
-/// Output that no reported count covers.
-#[derive(Clone, Copy, Default)]
-struct Uncounted {
-    events: u64,
-    bytes: u64,
+    tally: Tally,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -92,7 +86,7 @@ impl Answer {
         &mut self,
         at: Moment,
         item: Item<'_>,
-        choices: u32,
+        choices: u64,
         to: &mut impl Observer,
     ) {
         match item {
@@ -115,12 +109,10 @@ impl Answer {
         }
     }
 
-    /// Takes counts that are for the whole request.
-    pub(super) fn report(&mut self, usage: &Usage) {
-        self.usage.update(usage);
-        if usage.output().is_some() {
-            self.uncounted = Uncounted::default();
-        }
+    /// Takes the counts of the response's head.
+    pub(super) fn report_ahead(&mut self, usage: &Usage) {
+        self.tally.report(usage);
+        self.is_counted_ahead = usage.output().is_some();
     }
 
     /// No answer is coming.
@@ -138,7 +130,7 @@ impl Answer {
         (self.transcript, self.text_budget) = (None, None);
     }
 
-    fn event(&mut self, at: Moment, event: &Event, choices: u32, to: &mut impl Observer) {
+    fn event(&mut self, at: Moment, event: &Event, choices: u64, to: &mut impl Observer) {
         let usage = Some(&event.usage).filter(|usage| !usage.is_empty());
         let mut running_count = usage.and_then(Usage::output).filter(|&count| count > 0);
         if event.usage_choice.is_none() && self.first_output.is_some() {
@@ -151,13 +143,10 @@ impl Answer {
         }
         match (usage, event.usage_choice) {
             (None, _) => {}
-            (Some(usage), None) => self.report(usage),
+            (Some(usage), None) => self.tally.report(usage),
             (Some(usage), Some(index)) => {
                 if let Some(choice) = self.choices.get_mut(index as usize) {
-                    choice.usage.update(usage);
-                    if usage.output().is_some() {
-                        choice.uncounted = Uncounted::default();
-                    }
+                    choice.tally.report(usage);
                 }
             }
         }
@@ -172,7 +161,7 @@ impl Answer {
         } else if self.running == 0 && self.finished >= choices {
             self.enter(State::Finished, at);
         } else {
-            // Another prompt of a batch may start after the first has finished.
+            // A choice that the request did not announce may start after the others have finished.
             (self.state, self.end) = (State::Open, None);
         }
     }
@@ -191,7 +180,7 @@ impl Answer {
             self.choices.resize_with(index + 1, Choice::default);
         }
         let choice = &mut self.choices[index];
-        self.running += u32::from(!std::mem::replace(&mut choice.heard_of, true));
+        self.running += u64::from(!std::mem::replace(&mut choice.heard_of, true));
         if delta.finish.is_some() && std::mem::replace(&mut choice.finish, delta.finish).is_none() {
             (self.running, self.finished) = (self.running - 1, self.finished + 1);
         }
@@ -212,9 +201,9 @@ impl Answer {
         }
         choice.events += 1;
         let bytes = delta.answer.len + delta.reasoning.len + delta.tool.len;
-        for uncounted in [&mut choice.uncounted, &mut self.uncounted] {
-            uncounted.events += 1;
-            uncounted.bytes += bytes;
+        choice.tally.add_output(bytes);
+        if !self.is_counted_ahead {
+            self.tally.add_output(bytes);
         }
 
         if self.first_output.is_some() {
@@ -225,8 +214,8 @@ impl Answer {
         self.last_output = at;
         self.streamed_reasoning |= delta.reasoning.len > 0;
         self.called_tool |= delta.tool.len > 0;
-        if let Some(Err(fault)) =
-            self.transcript.iter_mut().flatten().map(|text| text.push(delta)).next()
+        if let Some(Ok(transcript)) = &mut self.transcript
+            && let Err(fault) = transcript.push(delta)
         {
             self.transcript = Some(Err(fault));
         }
@@ -266,7 +255,7 @@ impl Answer {
         match self.state {
             State::Blind(fault) => Some(fault),
             State::Foreign => self.skipped,
-            _ if self.overflowed && self.usage.is_empty() => Some(Fault::TooManyChoices),
+            _ if self.overflowed && self.tally.usage.is_empty() => Some(Fault::TooManyChoices),
             _ => None,
         }
     }

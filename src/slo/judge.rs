@@ -44,6 +44,12 @@ impl From<&Record> for Facts {
         let generates = record.operation.is_none_or(|operation| operation.generates());
         let limit =
             record.max_output_tokens.map(|each| each.saturating_mul(record.choices.unwrap_or(1)));
+        let uncached_input = match (record.input_tokens, record.outcome, record.verdict) {
+            (Some(input), ..) => input.saturating_sub(record.cached_input_tokens.unwrap_or(0)),
+            (None, Outcome::Completed, _) | (None, _, Verdict::SlowStart | Verdict::SlowTotal) => 0,
+            // Its deadline went by the size of its body, which the log does not have, and it held.
+            (None, ..) => u64::MAX,
+        };
         Self {
             outcome: Some(record.outcome),
             until: time(record.answer_end_seconds)
@@ -60,8 +66,7 @@ impl From<&Record> for Facts {
             silence_began: None,
             upload_wait,
             read_wait,
-            uncached_input: (record.input_tokens.unwrap_or(0))
-                .saturating_sub(record.cached_input_tokens.unwrap_or(0)),
+            uncached_input,
             output_limit: if generates { limit } else { Some(0) },
             output_tokens: record.output_tokens,
         }
@@ -137,10 +142,10 @@ impl Objectives {
     fn slow_total(&self, facts: &Facts) -> Option<Duration> {
         let client_wait = facts.upload_wait.saturating_add(facts.read_wait);
         let past = |limit: Duration, time| passed(limit.saturating_add(client_wait), time);
-        // How long the answer was awaited as a whole, if it was.
-        let awaited = match (facts.streamed, facts.stream_expected) {
-            (false, _) => Some(facts.until),
-            (true, false) => facts.head,
+        // The wait for a whole answer ends early if the head announces a stream after all.
+        let awaited_past = |limit: Duration| match (facts.streamed, facts.stream_expected) {
+            (false, _) => past(limit, facts.until),
+            (true, false) => passed(limit.saturating_add(facts.upload_wait), facts.head?),
             (true, true) => None,
         };
         let by_tokens = |tokens: u64| {
@@ -148,24 +153,25 @@ impl Objectives {
                 0 | 1 => Duration::ZERO,
                 _ => self.tpot?.saturating_mul(u32::try_from(tokens - 1).ok()?),
             };
-            past(self.ttft_for(facts)?.saturating_add(decoding), awaited?)
+            awaited_past(self.ttft_for(facts)?.saturating_add(decoding))
         };
         let gave_up = || {
             facts
                 .outcome
                 .filter(|outcome| matches!(outcome, Outcome::Abandoned | Outcome::Cancelled))?;
-            past(self.ttft_for(facts)?.saturating_add(self.max_gap?), awaited?).map(|_| facts.until)
+            awaited_past(self.ttft_for(facts)?.saturating_add(self.max_gap?)).map(|_| facts.until)
         };
 
         let missed = match (self.e2e, facts.outputs) {
             (Some(e2e), Some((_, last))) => {
                 let may_be_last = facts.outcome.is_none_or(|outcome| outcome == Outcome::Completed)
-                    && facts.until.saturating_sub(last) <= END_MARKER_GRACE;
+                    && past(e2e.saturating_add(END_MARKER_GRACE), facts.until).is_none();
                 past(e2e, if may_be_last { last } else { facts.until })
             }
             (Some(e2e), None) => past(e2e, facts.until),
             (None, _) if facts.outcome == Some(Outcome::Completed) && !facts.streamed => {
-                by_tokens(facts.output_tokens.or(facts.output_limit)?)
+                // A count can exceed the limit, whose deadline has then decided already.
+                by_tokens(facts.output_tokens.into_iter().chain(facts.output_limit).min()?)
             }
             (None, _) => facts.output_limit.and_then(by_tokens),
         };
@@ -185,5 +191,5 @@ fn passed(limit: Duration, time: Duration) -> Option<Duration> {
 }
 
 /// A duration ends at the last output, but only the end marker shows that it was the last. A stream
-/// that is silent and unfinished for longer than this is taken to be still running.
+/// that is unfinished for longer than this after its deadline is taken to be still running.
 const END_MARKER_GRACE: Duration = Duration::from_millis(500);

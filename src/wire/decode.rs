@@ -27,6 +27,16 @@ enum Encoding {
     Zstd,
 }
 
+impl Encoding {
+    /// What a decoder needs beside its window, for the streams that encoders write.
+    fn tables(self) -> usize {
+        match self {
+            Self::Gzip | Self::Deflate => 128 << 10,
+            Self::Brotli | Self::Zstd => 512 << 10,
+        }
+    }
+}
+
 impl Decoder {
     /// `None` for a body that is not encoded.
     pub fn new(
@@ -54,7 +64,9 @@ impl Decoder {
             input = rest;
             self.header.push(byte);
             if let Some(window) = window_size(self.encoding, &self.header) {
-                if window > MAX_WINDOW || !self.window.grow_to(window as usize + TABLES) {
+                if window > MAX_WINDOW
+                    || !self.window.grow_to(window as usize + self.encoding.tables())
+                {
                     return Err(Fault::DecoderBudget);
                 }
                 self.codec = Some(Codec::new(self.encoding, &self.header, window)?);
@@ -88,6 +100,7 @@ enum Codec {
 impl Codec {
     fn new(encoding: Encoding, header: &[u8], window: u64) -> Result<Self, Fault> {
         Ok(match encoding {
+            Encoding::Gzip if header != [0x1f, 0x8b] => return Err(Fault::CorruptEncoding),
             Encoding::Gzip => Self::Gzip(Box::new(MultiGzDecoder::new(Vec::new()))),
             Encoding::Deflate => {
                 // The standard asks for zlib's wrapper, and some servers leave it out.
@@ -218,8 +231,6 @@ impl Inflation {
 pub const DECODER_BUDGET: usize = 256 << 20;
 /// Brotli's largest, and twice what HTTP allows zstd (RFC 9659).
 const MAX_WINDOW: u64 = 16 << 20;
-/// What a decoder needs beside its window.
-const TABLES: usize = 128 << 10;
 
 #[cfg(test)]
 mod tests;

@@ -125,7 +125,7 @@ impl Documents {
 
     /// Takes bytes up to the end of the current document.
     pub(super) fn parse(&mut self, input: &mut &[u8]) {
-        let all = *input;
+        let (all, mut agreed) = (*input, None);
         for Reading { parser, event, .. } in &mut self.readings {
             *input = all;
             self.state = match parser.feed(input, event) {
@@ -133,11 +133,11 @@ impl Documents {
                 Ok(()) => State::Open,
                 Err(_) => return self.state = State::Malformed,
             };
-        }
-        // Only in a malformed document do readings that skip different parts disagree on its end.
-        let is_complete = self.state == State::Complete;
-        if self.readings.iter().any(|reading| reading.parser.is_done() != is_complete) {
-            self.state = State::Malformed;
+            // Only in a malformed document do readings that skip different parts disagree on its end.
+            let reached = (self.state, input.len());
+            if *agreed.get_or_insert(reached) != reached {
+                return self.state = State::Malformed;
+            }
         }
     }
 
@@ -149,18 +149,21 @@ impl Documents {
         if state == State::Empty && !error {
             return Read::Nothing;
         }
+        let is_undecided = self.readings.len() > 1;
         for Reading { dialect, event, .. } in &mut self.readings {
             match state {
                 State::Complete => {
                     event.open.index = self.batch_index.or(event.open.index);
                     (dialect.settle)(event);
                 }
+                // How far each reading got depends on where the document was cut.
+                _ if is_undecided => event.forget(),
                 _ => event.clear(),
             }
             event.error |= error;
         }
         let known = self.readings.iter().position(|reading| reading.event.recognised);
-        if let Some(known) = known.filter(|_| self.readings.len() > 1) {
+        if let Some(known) = known.filter(|_| is_undecided) {
             self.readings = vec![self.readings.swap_remove(known)];
         }
 

@@ -119,6 +119,12 @@ impl Event {
         self.keeper.share = None;
     }
 
+    /// Clears what outlasts an event too.
+    pub(super) fn forget(&mut self) {
+        (self.id, self.model, self.last_choice) = Default::default();
+        self.clear();
+    }
+
     pub(super) fn clear(&mut self) {
         (self.usage, self.usage_choice) = Default::default();
         (self.error, self.done, self.overflowed, self.recognised, self.flag) = Default::default();
@@ -156,7 +162,7 @@ impl Visitor<Field> for Event {
                 };
             }
             (Field::Flag, Value::Bool(flag)) => self.flag = flag,
-            (Field::Count(counter), Value::Number(_)) => self.usage.set(counter, value.count()),
+            (Field::Count(counter), _) => self.usage.note(counter, value.count()),
             _ => {}
         }
     }

@@ -26,6 +26,8 @@ pub enum Shape<F: 'static> {
     /// An object whose end is reported to [`Visitor::end`].
     Group(F, Keys<F>),
     Array(&'static Shape<F>),
+    /// An array whose end is reported to [`Visitor::end`].
+    List(F, &'static Shape<F>),
     /// The first of these that takes the value's type.
     Either(&'static [Shape<F>]),
 }
@@ -41,7 +43,7 @@ impl<F> Shape<F> {
             | (Self::Text(_), b'"')
             | (Self::Raw(_), b'"' | b'{' | b'[')
             | (Self::Object(_) | Self::Group(..), b'{')
-            | (Self::Array(_), b'[') => Some(self),
+            | (Self::Array(_) | Self::List(..), b'[') => Some(self),
             _ => None,
         }
     }
@@ -51,7 +53,7 @@ pub trait Visitor<F> {
     fn value(&mut self, field: F, value: Value<'_>);
     /// One more piece of a `Text` or `Raw`. It may be empty, or end inside a character.
     fn text(&mut self, field: F, piece: &[u8]);
-    /// The end of a `Text`, `Raw` or `Group`.
+    /// The end of a `Text`, `Raw`, `Group` or `List`.
     fn end(&mut self, field: F);
 }
 
@@ -172,7 +174,15 @@ impl<F: Copy> Parser<F> {
         *input = &input[1..];
         self.state = match (self.wanted, first) {
             (Some(Shape::Value(_) | Shape::Text(_)), b'"') => State::InString(Unescape::default()),
-            (Some(shape @ (Shape::Object(_) | Shape::Group(..) | Shape::Array(_))), _) => {
+            (
+                Some(
+                    shape @ (Shape::Object(_)
+                    | Shape::Group(..)
+                    | Shape::Array(_)
+                    | Shape::List(..)),
+                ),
+                _,
+            ) => {
                 self.open.push(shape);
                 State::First
             }
@@ -221,7 +231,7 @@ impl<F: Copy> Parser<F> {
         to: &mut impl Visitor<F>,
     ) -> Result<(), Malformed> {
         let item = match self.open.last() {
-            Some(Shape::Array(item)) => Some(*item),
+            Some(Shape::Array(item) | Shape::List(_, item)) => Some(*item),
             _ => None,
         };
         match (&self.state, byte, item) {
@@ -253,7 +263,10 @@ impl<F: Copy> Parser<F> {
     }
 
     fn end_value(&mut self, to: &mut impl Visitor<F>) {
-        if let Some(Shape::Text(field) | Shape::Raw(field) | Shape::Group(field, _)) = self.wanted {
+        if let Some(
+            Shape::Text(field) | Shape::Raw(field) | Shape::Group(field, _) | Shape::List(field, _),
+        ) = self.wanted
+        {
             to.end(*field);
         }
         self.state = if self.open.is_empty() { State::Done } else { State::AfterValue };

@@ -2,6 +2,7 @@
 //!
 //! One table serves every API, since no two give a key different meanings.
 
+use super::Bom;
 use super::decode::{Decoder, Inflation};
 use super::dialect::Dialect;
 use super::json::{Parser, Shape, Value, Visitor};
@@ -17,6 +18,8 @@ pub struct Request {
     operation: Option<Operation>,
     choices_per_prompt: u32,
     prompts: u64,
+    /// The prompt is one list of token ids, which llama.cpp lets strings stand among.
+    is_one_prompt: bool,
     max_tokens: Option<u32>,
     prompt_bytes: u64,
     token_ids: u64,
@@ -58,7 +61,8 @@ impl Request {
 
     /// How many choices a whole answer has.
     pub fn choices(&self) -> u64 {
-        self.prompts.max(1).saturating_mul(self.choices_per_prompt.into())
+        let prompts = if self.is_one_prompt { 1 } else { self.prompts.max(1) };
+        prompts.saturating_mul(self.choices_per_prompt.into())
     }
 
     /// The request's own limit on each choice.
@@ -98,7 +102,10 @@ impl Visitor<Field> for Request {
             (Field::MaxTokens, _) => {
                 self.max_tokens = self.max_tokens.max(value.count().filter(|&n| n > 0))
             }
-            (Field::TokenId, Value::Number(_)) => self.token_ids += 1,
+            (Field::TokenId | Field::LooseTokenId, Value::Number(_)) => {
+                self.token_ids += 1;
+                self.is_one_prompt |= matches!(field, Field::LooseTokenId);
+            }
             _ => {}
         }
     }
@@ -121,6 +128,7 @@ pub struct RequestReader {
     /// `None` once the body has turned out unreadable.
     parser: Option<Parser<Field>>,
     decoder: Result<Option<Box<Decoder>>, Fault>,
+    bom: Bom,
 }
 
 impl RequestReader {
@@ -133,6 +141,7 @@ impl RequestReader {
                 operation: None,
                 choices_per_prompt: 1,
                 prompts: 0,
+                is_one_prompt: false,
                 max_tokens: None,
                 prompt_bytes: 0,
                 token_ids: 0,
@@ -140,6 +149,7 @@ impl RequestReader {
             },
             parser: Some(Parser::new(&DOCUMENT)),
             decoder: Decoder::new(content_encoding, Inflation::REQUEST, decoders),
+            bom: Bom::EXPECTED,
         }
     }
 
@@ -156,9 +166,8 @@ impl RequestReader {
         let mut result = Ok(());
         let mut read = |mut piece: &[u8]| {
             copy(piece);
-            let seen = self.request.body_bytes;
             self.request.body_bytes += piece.len() as u64;
-            piece = super::without_bom(seen, piece);
+            piece = self.bom.strip(piece);
             if result.is_ok() && parser.feed(&mut piece, &mut self.request).is_err() {
                 result = Err(Fault::MalformedRequest);
             }
@@ -191,12 +200,14 @@ enum Field {
     /// Input that gets choices of its own.
     Prompt,
     TokenId,
+    /// One that stands where a batch has a prompt.
+    LooseTokenId,
     /// Input whose key tells the operation, where the path does not.
     Implies(Operation),
 }
 
 use Field::*;
-use Shape::{Array, Either, Group, Object, Raw};
+use Shape::{Array, Either, Group, List, Object, Raw};
 
 static DOCUMENT: Shape<Field> = Object(&[
     ("model", Shape::Value(Model)),
@@ -249,15 +260,12 @@ const CONTENT: Shape<Field> = Either(&[
     Raw(Input),
 ]);
 
-const INPUT_ITEM: Shape<Field> = Either(&[
-    Object(MESSAGE),
-    TOKEN_IDS,
-    Raw(Implies(Operation::Embedding)),
-    Shape::Value(TokenId),
-]);
-const PROMPTS: Shape<Field> =
-    Either(&[Array(&Either(&[TOKEN_IDS, Raw(Prompt), Shape::Value(TokenId)])), Raw(Prompt)]);
-const TOKEN_IDS: Shape<Field> = Array(&Shape::Value(TokenId));
+const INPUT_ITEM: Shape<Field> =
+    Either(&[Object(MESSAGE), Array(&TOKEN_ID), Raw(Implies(Operation::Embedding)), TOKEN_ID]);
+const PROMPTS: Shape<Field> = Either(&[Array(&PROMPT), Raw(Prompt)]);
+const PROMPT: Shape<Field> =
+    Either(&[List(Prompt, &TOKEN_ID), Raw(Prompt), Shape::Value(LooseTokenId)]);
+const TOKEN_ID: Shape<Field> = Shape::Value(TokenId);
 const PARTS: Shape<Field> = Object(&[("parts", Array(&TEXT))]);
 const TEXT: Shape<Field> = Object(&[("text", Raw(Input))]);
 
@@ -316,6 +324,8 @@ mod tests {
             (r#"{"prompt":["a","b","c"],"n":2,"n_predict":-1}"#, None, 6),
             (r#"{"generationConfig":{"maxOutputTokens":9,"candidateCount":3}}"#, Some(9), 3),
             (r#"{"options":{"num_predict":4.0},"n":0,"prompt":[1,2]}"#, Some(4), 1),
+            (r#"{"prompt":[[1,2],[3],"c"],"max_tokens":3}"#, Some(3), 3),
+            (r#"{"prompt":["a",7,"b"]}"#, None, 1),
             (r#"{"max_tokens":0,"text":{"format":{}}}"#, None, 1),
         ] {
             let request = read("/v1/completions", body);

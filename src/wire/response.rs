@@ -7,7 +7,7 @@ use super::documents::{Documents, Item, Read, State};
 use super::request::Request;
 use super::sse::Sse;
 use super::usage::Usage;
-use super::{Headers, without_bom};
+use super::{Bom, Headers};
 use crate::budget::Budget;
 use crate::record::Fault;
 
@@ -34,6 +34,9 @@ impl ResponseReader {
             (Framing::Lines, true)
         } else if is("application/json") {
             (Framing::Unknown, request.always_streams())
+        } else if is("application/octet-stream") && !request.operation().generates() {
+            // Raw vectors, whose first byte could pass for that of any framing.
+            return Err(Fault::UnknownShape);
         } else {
             (Framing::Unknown, request.expects_stream())
         };
@@ -51,7 +54,7 @@ impl ResponseReader {
                 streamed,
                 stream_expected: request.expects_stream(),
                 in_headers,
-                offset: 0,
+                bom: Bom::EXPECTED,
                 documents,
             },
         })
@@ -107,7 +110,7 @@ struct Body {
     streamed: bool,
     stream_expected: bool,
     in_headers: Usage,
-    offset: u64,
+    bom: Bom,
     documents: Documents,
 }
 
@@ -128,8 +131,7 @@ enum Framing {
 
 impl Body {
     fn feed(&mut self, piece: &[u8], to: &mut impl FnMut(Item<'_>)) {
-        let mut input = without_bom(self.offset, piece);
-        self.offset += piece.len() as u64;
+        let mut input = self.bom.strip(piece);
         let documents = &mut self.documents;
         while let Some(&first) = input.first() {
             match &mut self.framing {
@@ -148,7 +150,8 @@ impl Body {
                     self.framing = match first {
                         b'{' => Framing::Objects,
                         b'[' => Framing::Array { elements: 0 },
-                        b'd' | b'e' | b':' => Framing::Sse(Sse::default()),
+                        // `data`, `event`, `id`, `retry` or a comment.
+                        b'd' | b'e' | b'i' | b'r' | b':' => Framing::Sse(Sse::default()),
                         _ => {
                             to(Item::Skipped(Fault::UnknownShape));
                             Framing::Over

@@ -57,8 +57,11 @@ impl Sse {
 
     /// The body has ended, perhaps within a line.
     pub fn finish(&mut self, to: &mut impl FnMut(Piece<'_>)) {
-        if self.state == State::Name {
-            self.end_line(to);
+        let is_cut_field = |field: &&[u8]| field.starts_with(&self.word[..self.word_len]);
+        match self.state {
+            State::Name => self.end_line(to),
+            State::Field if !FIELDS.iter().any(is_cut_field) => to(Piece::Foreign),
+            _ => {}
         }
     }
 
@@ -128,6 +131,8 @@ impl Sse {
     }
 }
 
+const FIELDS: [&[u8]; 5] = [b"data", b"event", b"error", b"id", b"retry"];
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -161,6 +166,7 @@ mod tests {
         assert_eq!(read(": data: x\nid: 1\nretry: 5\nevent: delta\n:\n\n"), "<End>");
         assert_eq!(read("data\n\n"), "<Line><End>");
         assert_eq!(read("database: x\n<html>\n"), "<Foreign><Foreign>");
+        assert_eq!((read("dat"), read("done")), ("".into(), "<Foreign>".into()));
     }
 
     #[test]

@@ -1,9 +1,9 @@
 //! Token counts as servers report them, and the arithmetic that gives them one meaning.
 
-use strum::EnumCount;
+use strum::{EnumCount, VariantArray};
 
 /// What a reported number counts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumCount)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumCount, VariantArray)]
 pub enum Counter {
     /// The prompt, with its cached part.
     Input,
@@ -28,12 +28,8 @@ pub struct Usage([Option<u32>; Counter::COUNT]);
 
 impl Usage {
     pub fn update(&mut self, newer: &Self) {
-        let steps = self.get(Counter::OutputStep);
-        for (old, new) in self.0.iter_mut().zip(newer.0) {
-            *old = new.or(*old);
-        }
-        if let (Some(steps), Some(step)) = (steps, newer.get(Counter::OutputStep)) {
-            self.set(Counter::OutputStep, u32::try_from(steps + step).ok());
+        for (&counter, count) in Counter::VARIANTS.iter().zip(newer.0) {
+            self.note(counter, count);
         }
     }
 
@@ -74,6 +70,15 @@ impl Usage {
 
     pub(super) fn get(&self, counter: Counter) -> Option<u64> {
         self.0[counter as usize].map(u64::from)
+    }
+
+    /// Takes one more report of `counter`, if there is one.
+    pub(super) fn note(&mut self, counter: Counter, count: Option<u32>) {
+        let known = &mut self.0[counter as usize];
+        *known = match (counter, *known, count) {
+            (Counter::OutputStep, Some(steps), Some(step)) => Some(steps.saturating_add(step)),
+            _ => count.or(*known),
+        };
     }
 
     pub(super) fn set(&mut self, counter: Counter, count: Option<u32>) {

@@ -2,19 +2,19 @@
 
 use std::time::Duration;
 
-use super::{Answer, Uncounted};
+use super::Answer;
 use crate::record::{Count, TokenSource};
-use crate::wire::{MAX_CHOICES, Request};
+use crate::wire::{MAX_CHOICES, Request, Usage};
 
 impl Answer {
     pub(in crate::meter) fn has_input_count(&self) -> bool {
-        self.usage.input().or_else(|| self.choices.first()?.usage.input()).is_some()
+        self.tally.usage.input().or_else(|| self.choices.first()?.tally.usage.input()).is_some()
     }
 
     /// The reported input, and its cached part.
     pub(in crate::meter) fn input(&self, request: &Request) -> Option<(u64, Option<u64>)> {
-        if let Some(input) = self.usage.input() {
-            return Some((input, self.usage.cached()));
+        if let Some(input) = self.tally.usage.input() {
+            return Some((input, self.tally.usage.cached()));
         }
         // The choices of one prompt each report that prompt.
         let per_prompt = match self.dialect?.batches {
@@ -22,41 +22,38 @@ impl Answer {
             false => MAX_CHOICES,
         };
         let prompts = self.choices.chunks(per_prompt).filter_map(|choices| {
-            choices.iter().find_map(|choice| Some((choice.usage.input()?, choice.usage.cached())))
+            choices
+                .iter()
+                .find_map(|choice| Some((choice.tally.usage.input()?, choice.tally.usage.cached())))
         });
         prompts.reduce(|(input, cached), more| (input + more.0, sum([cached, more.1])))
     }
 
     /// The server's count where it covers all the output, and else an estimate that builds on it.
     pub(in crate::meter) fn output(&self, streamed: bool) -> Count {
-        let count = |reported: Option<u64>, uncounted: Uncounted| Count {
-            tokens: reported.unwrap_or(0) + uncounted.estimate(streamed),
-            source: match (reported, uncounted.events) {
-                (Some(_), 0) => TokenSource::Usage,
-                _ => TokenSource::Estimate,
-            },
-        };
-        let reported = || self.choices.iter().filter_map(|choice| choice.usage.output());
-        let is_whole_count_fresh = self.usage.output().is_some() && self.uncounted.events == 0;
-        if is_whole_count_fresh || reported().next().is_none() {
-            return count(self.usage.output(), self.uncounted);
+        let tallies = || self.choices.iter().map(|choice| &choice.tally);
+        let mut counted = tallies().filter(|tally| tally.usage.output().is_some());
+        match (counted.next(), counted.next()) {
+            _ if self.tally.is_current() => self.tally.output(streamed),
+            (None, _) => self.tally.output(streamed),
+            // One count, on the last chunk of a finished answer, is for all its choices.
+            (Some(only), None) if only.is_current() && self.is_finished() => only.output(streamed),
+            _ => {
+                let reported = sum(tallies().map(|tally| tally.usage.output()));
+                let uncounted = Uncounted {
+                    events: tallies().map(|tally| tally.uncounted.events).sum(),
+                    bytes: tallies().map(|tally| tally.uncounted.bytes).sum(),
+                };
+                uncounted.on_top_of(reported, streamed)
+            }
         }
-        // One count, on the last chunk of a finished answer, is for all its choices.
-        let mut counted = self.choices.iter().filter(|choice| choice.usage.output().is_some());
-        let is_sum = matches!((counted.next(), counted.next()), (Some(only), None) if only.uncounted.events == 0)
-            && self.is_finished();
-        let mut uncounted = Uncounted::default();
-        for choice in self.choices.iter().filter(|_| !is_sum) {
-            uncounted.events += choice.uncounted.events;
-            uncounted.bytes += choice.uncounted.bytes;
-        }
-        count(Some(reported().sum()), uncounted)
     }
 
     pub(in crate::meter) fn reasoning(&self) -> Option<u64> {
-        self.usage
+        self.tally
+            .usage
             .reasoning()
-            .or_else(|| sum(self.choices.iter().map(|choice| choice.usage.reasoning())))
+            .or_else(|| sum(self.choices.iter().map(|choice| choice.tally.usage.reasoning())))
     }
 
     /// The time from each choice's first output to its last, shared among the tokens after the first.
@@ -77,13 +74,55 @@ impl Answer {
     }
 }
 
+/// The counts of a choice or of a whole request.
+#[derive(Default)]
+pub(super) struct Tally {
+    pub(super) usage: Usage,
+    uncounted: Uncounted,
+}
+
+impl Tally {
+    /// A report that leaves the output out confirms its last value.
+    pub(super) fn report(&mut self, usage: &Usage) {
+        self.usage.update(usage);
+        if self.usage.output().is_some() {
+            self.uncounted = Uncounted::default();
+        }
+    }
+
+    pub(super) fn add_output(&mut self, bytes: u64) {
+        self.uncounted.events += 1;
+        self.uncounted.bytes += bytes;
+    }
+
+    fn is_current(&self) -> bool {
+        self.usage.output().is_some() && self.uncounted.events == 0
+    }
+
+    fn output(&self, streamed: bool) -> Count {
+        self.uncounted.on_top_of(self.usage.output(), streamed)
+    }
+}
+
+/// Output that no reported count covers.
+#[derive(Clone, Copy, Default)]
+struct Uncounted {
+    events: u64,
+    bytes: u64,
+}
+
 impl Uncounted {
-    /// A token for each event, unless they plainly hold several: few tokens have 8 bytes.
-    fn estimate(self, streamed: bool) -> u64 {
-        match !streamed || self.bytes > 8 * self.events + 16 {
+    fn on_top_of(self, reported: Option<u64>, streamed: bool) -> Count {
+        // A token for each event, unless they plainly hold several: few tokens have 8 bytes.
+        let estimate = match !streamed || self.bytes > 8 * self.events + 16 {
             true => self.bytes.div_ceil(4),
             false => self.events,
-        }
+        };
+        let source = match (reported, self.events) {
+            (Some(_), 0) => TokenSource::Usage,
+            _ => TokenSource::Estimate,
+        };
+        Count { tokens: reported.unwrap_or(0) + estimate, source }
     }
 }
 

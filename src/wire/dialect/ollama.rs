@@ -26,6 +26,7 @@ const DOCUMENT: Shape<Field> = Object(&[
     ("done", Value(Done)),
     ("done_reason", Value(Finish)),
     ("prompt_eval_count", count(Counter::Input)),
+    ("prompt_eval_cached_count", count(Counter::CachedInput)),
     ("eval_count", count(Counter::Output)),
     ("error", Value(Error)),
 ]);

@@ -10,15 +10,13 @@ pub static COMPLETIONS: Dialect =
 const DOCUMENT: Shape<Field> = Object(&[
     ("id", Value(Id)),
     ("model", Value(Model)),
-    ("choices", Array(&CHOICE)),
+    ("choices", List(Mark, &CHOICE)),
     ("usage", USAGE),
     ("timings", llama_cpp::TIMINGS),
     ("x_groq", Object(&[("usage", USAGE), ("error", Value(Error))])),
     ("error", Value(Error)),
     ("object", Value(Type)),
     ("type", Value(Type)),
-    // Azure opens with this and no choice.
-    ("prompt_filter_results", Value(Mark)),
 ]);
 
 const CHOICE: Shape<Field> = Group(
@@ -72,9 +70,8 @@ const USAGE: Shape<Field> = Object(&[
 
 fn settle(event: &mut Event) {
     event.error |= event.kind == b"error";
-    event.recognised |= event.usage.get(Counter::Output).is_some()
-        || event.kind.starts_with(b"chat.completion")
-        || event.kind == b"text_completion";
+    event.recognised |=
+        event.usage.get(Counter::Output).is_some() || event.kind == b"chat.completion.chunk";
 
     // llama.cpp, known by its timings, never reports a sum over the choices.
     let never_summed = event.usage.get(Counter::UncachedInput).is_some();
