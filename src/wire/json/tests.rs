@@ -1,1 +1,214 @@
+use proptest::collection::{btree_map, vec};
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::{Config, RngSeed};
+use serde_json::Value as Json;
 
+use super::Shape::*;
+use super::{MAX_SCALAR, Malformed, Parser, Shape, Value, Visitor};
+
+static SHAPE: Shape<char> = Object(&[
+    ("v", Value('v')),
+    ("t", Text('t')),
+    ("r", Raw('r')),
+    ("g", Group('g', &[("v", Value('w')), ("t", Array(&Text('u')))])),
+    ("l", List('l', &Either(&[Text('e'), Object(&[("v", Value('x'))]), Value('y')]))),
+]);
+
+/// What was visited, with the pieces of each text joined.
+#[derive(Default)]
+struct Visits {
+    all: Vec<(char, Vec<u8>)>,
+    text: Vec<u8>,
+}
+
+impl Visitor<char> for Visits {
+    fn value(&mut self, field: char, value: Value<'_>) {
+        let spelling = match value {
+            Value::Bool(value) => value.to_string().into(),
+            Value::Number(bytes) | Value::String(bytes) => bytes.into(),
+            Value::Container => "container".into(),
+        };
+        self.all.push((field, spelling));
+    }
+
+    fn text(&mut self, _: char, piece: &[u8]) {
+        self.text.extend_from_slice(piece);
+    }
+
+    fn end(&mut self, field: char) {
+        self.all.push((field, std::mem::take(&mut self.text)));
+    }
+}
+
+/// Reads one whole document in pieces of these sizes, over and over.
+fn visits(mut document: &[u8], sizes: &[usize]) -> Result<Vec<(char, Vec<u8>)>, Malformed> {
+    let (mut parser, mut visits) = (Parser::new(&SHAPE), Visits::default());
+    for &size in sizes.iter().cycle() {
+        let mut piece = document.split_off(..size.min(document.len())).unwrap();
+        parser.feed(&mut piece, &mut visits)?;
+        assert!(piece.is_empty() && parser.open.len() <= 3 && parser.scalar.len() <= MAX_SCALAR);
+        if document.is_empty() {
+            break;
+        }
+    }
+    assert!(parser.is_done());
+    Ok(visits.all)
+}
+
+fn read(document: &str) -> Result<String, Malformed> {
+    let whole = visits(document.as_bytes(), &[usize::MAX]);
+    assert_eq!(visits(document.as_bytes(), &[1]), whole);
+    Ok(whole?.iter().map(|(field, text)| format!("{field}={};", text.escape_ascii())).collect())
+}
+
+/// The same visits, from a document that serde_json holds.
+fn expect(shape: &Shape<char>, json: &Json, spell: Spell, to: &mut Vec<(char, Vec<u8>)>) -> bool {
+    let (field, text) = match (shape, json) {
+        (Either(shapes), _) => return shapes.iter().any(|shape| expect(shape, json, spell, to)),
+        (Value(_), Json::Null) => return true,
+        (Value(field), Json::Object(_) | Json::Array(_)) => (field, "container".into()),
+        (Value(field) | Text(field), Json::String(text)) => (field, text.clone()),
+        (Value(field), _) | (Raw(field), Json::Object(_) | Json::Array(_)) => (field, spell(json)),
+        (Raw(field), Json::String(_)) => (field, spell(json)[1..spell(json).len() - 1].into()),
+        (Object(keys) | Group(_, keys), Json::Object(members)) => {
+            for (key, value) in members {
+                let shape = keys.iter().find(|(name, _)| name == key);
+                shape.map(|(_, shape)| expect(shape, value, spell, to));
+            }
+            let Group(field, _) = shape else { return true };
+            (field, String::new())
+        }
+        (Array(item) | List(_, item), Json::Array(items)) => {
+            items.iter().for_each(|value| _ = expect(item, value, spell, to));
+            let List(field, _) = shape else { return true };
+            (field, String::new())
+        }
+        _ => return false,
+    };
+    to.push((*field, text.into()));
+    true
+}
+
+type Spell = fn(&Json) -> String;
+
+/// As Python writes it: spaces, and every character beyond ASCII escaped.
+fn spaced(json: &Json) -> String {
+    let join = |parts: Vec<String>| parts.join(" ,\r\n\t");
+    let member = |(key, value): (&String, _)| {
+        format!("{} : {}", spaced(&key.as_str().into()), spaced(value))
+    };
+    let escape = |unit: u16| match unit {
+        0..0x80 => char::from(unit as u8).to_string(),
+        _ => format!("\\u{unit:04x}"),
+    };
+    match json {
+        Json::Array(items) => format!("[ {} ]", join(items.iter().map(spaced).collect())),
+        Json::Object(members) => format!("{{ {} }}", join(members.iter().map(member).collect())),
+        _ => json.to_string().encode_utf16().map(escape).collect(),
+    }
+}
+
+fn document() -> impl Strategy<Value = Json> {
+    let tricky: Vec<_> = "\"\\\\/{}[],:au \n\r\t\u{8}\u{c}\0é好🙂\u{2028}".chars().collect();
+    let leaf = prop_oneof![
+        1 => any::<Option<bool>>().prop_map(Json::from),
+        1 => any::<i64>().prop_map(Json::from),
+        1 => any::<f64>().prop_map(Json::from),
+        4 => vec(select(tricky), 0..12).prop_map(|text| String::from_iter(text).into()),
+    ];
+    let object = |value: BoxedStrategy<Json>, most| {
+        let key = select(&["v", "t", "r", "g", "l", "", "vv", "\"v", "é"][..]);
+        btree_map(key, value, 0..most).prop_map(Json::from_iter)
+    };
+    let value = leaf.prop_recursive(4, 40, 5, move |inner| {
+        prop_oneof![vec(inner.clone(), 0..5).prop_map(Json::from), object(inner, 5)]
+    });
+    object(value.boxed(), 8)
+}
+
+proptest! {
+    #![proptest_config(Config {
+        cases: 500,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    })]
+
+    #[test]
+    fn it_agrees_with_serde_json_however_a_document_is_cut(
+        document in document(),
+        sizes in vec(1..24usize, 1..8),
+    ) {
+        for spell in [Json::to_string, spaced] {
+            let text = spell(&document);
+            let mut expected = Vec::new();
+            expect(&SHAPE, &serde_json::from_str(&text).unwrap(), spell, &mut expected);
+            prop_assert_eq!(visits(text.as_bytes(), &sizes), Ok(expected), "{}", text);
+        }
+    }
+}
+
+#[test]
+fn what_python_writes_beyond_the_standard_does_no_harm() {
+    let document = r#"{"a":NaN,"v":-Infinity,"l":[Infinity],"v":1}"#;
+    assert_eq!(read(document).unwrap(), "v=-Infinity;y=Infinity;l=;v=1;");
+}
+
+#[test]
+fn an_escape_that_means_nothing_is_a_replacement_character() {
+    for (escaped, text) in [
+        (r"\ud83d", "?"),
+        (r"\ude42a", "?a"),
+        (r"\ud83da", "?a"),
+        (r"\ud83d\n", "?\n"),
+        (r"\ud83d\ud83d\uDE42", "?🙂"),
+        (r"\x", "?"),
+        (r"\u12", "?"),
+    ] {
+        let [found, expected] = [escaped, &text.replace('?', "\u{fffd}")]
+            .map(|text| read(&format!(r#"{{"t":"{text}"}}"#)).unwrap());
+        assert_eq!(found, expected, "{escaped}");
+    }
+}
+
+#[test]
+fn broken_structure_is_malformed() {
+    for document in [
+        r#"{"v"1}"#,
+        r#"{"v":}"#,
+        r#"{"v":nul}"#,
+        "{v:1}",
+        r#"{"v":1,}"#,
+        "{]",
+        r#"{"l":[1}"#,
+        r#"{"l":[1 2]}"#,
+    ] {
+        assert_eq!(read(document), Err(Malformed), "{document}");
+    }
+}
+
+#[test]
+fn neither_length_nor_depth_takes_memory() {
+    let (long, deep) = ("7".repeat(9000), "[".repeat(9000) + &"]".repeat(9000));
+    let document = format!(r#"{{"{long}":{long},"l":[{deep}],"v":"{long}"}}"#);
+    assert_eq!(read(&document).unwrap(), format!("y=container;l=;v={};", &long[..MAX_SCALAR]));
+}
+
+#[test]
+fn what_follows_the_document_is_left() {
+    let (mut parser, mut input) = (Parser::new(&SHAPE), &b"{} {}!"[..]);
+    for rest in [" {}!", "!"] {
+        parser.feed(&mut input, &mut Visits::default()).unwrap();
+        assert_eq!((parser.is_done(), input), (true, rest.as_bytes()));
+        parser.reset();
+    }
+}
+
+#[test]
+fn a_count_is_a_whole_number_that_fits() {
+    let count = |digits: &str| Value::Number(digits.as_bytes()).count();
+    assert_eq!(["7", "7.0", "7e2"].map(count), [Some(7), Some(7), Some(700)]);
+    assert_eq!(["-1", "7.5", "4294967296", "NaN"].map(count), [None; 4]);
+    assert_eq!(Value::String(b"7").count(), None);
+}
