@@ -1,0 +1,16 @@
+FROM rust:1.95-slim-bookworm AS build
+WORKDIR /src
+COPY . .
+RUN --mount=type=cache,target=/usr/local/cargo/registry \
+    --mount=type=cache,target=/src/target \
+    cargo build --release --locked --bin tokentap && cp target/release/tokentap /tokentap
+
+# glibc and CA roots of the same Debian release, and no shell.
+FROM gcr.io/distroless/cc-debian12:nonroot
+COPY --from=build /tokentap /usr/local/bin/tokentap
+COPY LICENSE /usr/share/doc/tokentap/LICENSE
+# Loopback, the default, cannot be reached from outside a container. These win over a file.
+ENV TOKENTAP_LISTEN=0.0.0.0:8400 TOKENTAP_ADMIN_LISTEN=0.0.0.0:8401
+EXPOSE 8400 8401
+USER 65532:65532
+ENTRYPOINT ["/usr/local/bin/tokentap"]

@@ -1,0 +1,10 @@
+global:
+  scrape_interval: 5s
+  evaluation_interval: 5s
+
+rule_files: [rules.yml]
+
+scrape_configs:
+  - job_name: tokentap
+    static_configs:
+      - targets: ["tokentap:8401"]

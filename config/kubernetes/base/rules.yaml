@@ -1,0 +1,249 @@
+# Generated from config/prometheus/rules.yml by config/kubernetes/generate.
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: tokentap
+spec:
+  groups:
+    - name: tokentap-days
+      interval: 2m
+      rules:
+        - record: tap:tokentap_verdicts:increase
+          labels: {window: 1d}
+          expr: increase(tokentap_slo_class_verdicts_total{verdict!="excluded"}[1d])
+        - record: tap:tokentap_target:avg
+          labels: {window: 1d}
+          expr: avg_over_time(tokentap_slo_target_ratio[1d])
+        - record: tap:tokentap_verdicts:increase
+          labels: {window: 3d}
+          expr: increase(tokentap_slo_class_verdicts_total{verdict!="excluded"}[3d])
+        - record: tap:tokentap_target:avg
+          labels: {window: 3d}
+          expr: avg_over_time(tokentap_slo_target_ratio[3d])
+    - name: tokentap-budget
+      rules:
+        - record: tap:tokentap_verdicts:increase
+          labels: {window: 5m}
+          expr: increase(tokentap_slo_class_verdicts_total{verdict!="excluded"}[5m])
+        - record: tap:tokentap_target:avg
+          labels: {window: 5m}
+          expr: avg_over_time(tokentap_slo_target_ratio[5m])
+        - record: tap:tokentap_verdicts:increase
+          labels: {window: 30m}
+          expr: increase(tokentap_slo_class_verdicts_total{verdict!="excluded"}[30m])
+        - record: tap:tokentap_target:avg
+          labels: {window: 30m}
+          expr: avg_over_time(tokentap_slo_target_ratio[30m])
+        - record: tap:tokentap_verdicts:increase
+          labels: {window: 1h}
+          expr: increase(tokentap_slo_class_verdicts_total{verdict!="excluded"}[1h])
+        - record: tap:tokentap_target:avg
+          labels: {window: 1h}
+          expr: avg_over_time(tokentap_slo_target_ratio[1h])
+        - record: tap:tokentap_verdicts:increase
+          labels: {window: 2h}
+          expr: increase(tokentap_slo_class_verdicts_total{verdict!="excluded"}[2h])
+        - record: tap:tokentap_target:avg
+          labels: {window: 2h}
+          expr: avg_over_time(tokentap_slo_target_ratio[2h])
+        - record: tap:tokentap_verdicts:increase
+          labels: {window: 6h}
+          expr: increase(tokentap_slo_class_verdicts_total{verdict!="excluded"}[6h])
+        - record: tap:tokentap_target:avg
+          labels: {window: 6h}
+          expr: avg_over_time(tokentap_slo_target_ratio[6h])
+        - record: slo:tokentap_judged:increase
+          expr: sum by (namespace, job, upstream, slo, window) (tap:tokentap_verdicts:increase)
+        - record: slo:tokentap_misses:increase
+          expr: |
+            sum by (namespace, job, upstream, slo, window) (
+              tap:tokentap_verdicts:increase{verdict!="good"}
+            )
+        - record: slo:tokentap_misses:ratio
+          expr: slo:tokentap_misses:increase / (slo:tokentap_judged:increase > 0)
+        - record: slo:tokentap_budget:ratio
+          expr: |
+            sum by (namespace, job, upstream, slo, window) (
+              tap:tokentap_verdicts:increase
+              * on (namespace, job, instance, slo, window) group_left ()
+              (1 - min by (namespace, job, instance, slo, window) (tap:tokentap_target:avg))
+            )
+            / (slo:tokentap_judged:increase > 0)
+        - record: slo:tokentap_budget:burn_rate
+          expr: slo:tokentap_misses:ratio / slo:tokentap_budget:ratio
+        - alert: TokentapBudgetBurningFast
+          expr: |
+            max without (window) (slo:tokentap_misses:ratio{window="30m"})
+            and (
+              count without (window) (
+                slo:tokentap_budget:burn_rate{window=~"1h|5m"}
+                > clamp_max(0.5 + 0.5 / slo:tokentap_budget:ratio, 14.4)
+              ) == 2
+              and ignoring (window) slo:tokentap_misses:increase{window="1h"} >= 10
+            or
+              count without (window) (
+                slo:tokentap_budget:burn_rate{window=~"6h|30m"}
+                > clamp_max(0.5 + 0.5 / slo:tokentap_budget:ratio, 6)
+              ) == 2
+              and ignoring (window) slo:tokentap_misses:increase{window="6h"} >= 10
+            or
+              count without (window) (
+                slo:tokentap_budget:burn_rate{window=~"30m|5m"}
+                > 0.5 + 0.5 / slo:tokentap_budget:ratio
+              ) == 2
+              and ignoring (window) slo:tokentap_misses:increase{window="30m"} >= 10
+            )
+          for: 2m
+          labels: {severity: page}
+          annotations:
+            summary: Requests miss their objectives far more often than the target allows.
+            description: >-
+              {{ $value | humanizePercentage }} of the requests of class {{ $labels.slo }} to
+              {{ $labels.upstream }} missed in the last 30 minutes.
+            runbook_url: docs/runbook.md#tokentapbudgetburningfast
+        - alert: TokentapBudgetBurningSlowly
+          expr: |
+            max without (window) (slo:tokentap_misses:ratio{window="6h"})
+            and (
+              count without (window) (slo:tokentap_budget:burn_rate{window=~"1d|2h"} > 3) == 2
+              and ignoring (window) slo:tokentap_misses:increase{window="1d"} >= 10
+            or
+              count without (window) (slo:tokentap_budget:burn_rate{window=~"3d|6h"} > 1) == 2
+              and ignoring (window) slo:tokentap_misses:increase{window="3d"} >= 10
+            )
+          for: 15m
+          labels: {severity: ticket}
+          annotations:
+            summary: At this rate the error budget will not last the month.
+            description: >-
+              {{ $value | humanizePercentage }} of the requests of class {{ $labels.slo }} to
+              {{ $labels.upstream }} missed in the last 6 hours.
+            runbook_url: docs/runbook.md#tokentapbudgetburningslowly
+    - name: tokentap-upstream
+      rules:
+        - alert: TokentapUpstreamHung
+          expr: |
+            (
+              sum by (namespace, job, instance, upstream) (
+                tokentap_requests_in_flight{phase!="unstreamed"}
+              ) >= 3
+              and on (job, instance, upstream)
+                tokentap_longest_silence_seconds{phase!="unstreamed"} > 10
+              unless on (job, instance, upstream) rate(tokentap_output_tokens_total[2m]) > 0
+            ) or (
+              sum by (namespace, job, instance, upstream) (
+                min_over_time(tokentap_requests_in_flight{phase="unstreamed"}[10m])
+                and tokentap_requests_in_flight offset 10m
+                and tokentap_requests_in_flight
+              ) >= 3
+              unless on (job, instance, upstream) rate(tokentap_output_tokens_total[10m]) > 0
+              unless on (job, instance, upstream)
+                rate(tokentap_requests_total{outcome="completed"}[10m]) > 0
+            )
+          for: 2m
+          labels: {severity: page}
+          annotations:
+            summary: An upstream takes requests and produces nothing.
+            description: >-
+              {{ $value }} requests wait for {{ $labels.upstream }} behind {{ $labels.instance }},
+              which has sent no token for minutes.
+            runbook_url: docs/runbook.md#tokentapupstreamhung
+        - alert: TokentapQueueGrowing
+          expr: |
+            tokentap_requests_in_flight{phase="waiting"} >= 10
+            and 60 * deriv(tokentap_requests_in_flight{phase="waiting"}[10m]) >= 1
+          for: 10m
+          labels: {severity: ticket}
+          annotations:
+            summary: Requests arrive faster than an upstream starts them.
+            description: >-
+              {{ $value }} streams wait for a first token from {{ $labels.upstream }} behind
+              {{ $labels.instance }}, and the number has risen for 10 minutes.
+            runbook_url: docs/runbook.md#tokentapqueuegrowing
+        - alert: TokentapCountsEstimated
+          expr: |
+            (
+              sum by (namespace, job, upstream, model, direction) (
+                increase(tokentap_token_counts_total{source="estimate"}[1h])
+              ) >= 20
+            )
+            / sum by (namespace, job, upstream, model, direction) (
+              increase(tokentap_token_counts_total[1h])
+            ) > 0.5
+          for: 30m
+          labels: {severity: ticket}
+          annotations:
+            summary: Most token counts are estimates.
+            description: >-
+              {{ $value | humanizePercentage }} of the {{ $labels.direction }} counts for
+              {{ $labels.model }} on {{ $labels.upstream }} were estimated in the last hour.
+            runbook_url: docs/runbook.md#tokentapcountsestimated
+    - name: tokentap-tap
+      rules:
+        - record: tap:tokentap_up:last
+          expr: |
+            up{job=~".*tokentap.*"}
+            or (up and on (job, instance) last_over_time(tokentap_build_info[1d]))
+        - alert: TokentapAllDown
+          expr: max by (namespace, job) (tap:tokentap_up:last) == 0
+          for: 3m
+          labels: {severity: page}
+          annotations:
+            summary: No tap answers, so traffic is either failing or unwatched.
+            description: Prometheus can scrape no tap of {{ $labels.job }}.
+            runbook_url: docs/runbook.md#tokentapalldown
+        - alert: TokentapDown
+          expr: |
+            avg_over_time(tap:tokentap_up:last[5m]) < 0.6
+            and tap:tokentap_up:last
+            and on (namespace, job) tap:tokentap_up:last == 1
+          for: 5m
+          labels: {severity: ticket}
+          annotations:
+            summary: A tap does not answer.
+            description: Scrapes of {{ $labels.instance }} keep failing.
+            runbook_url: docs/runbook.md#tokentapdown
+        - alert: TokentapAbsent
+          expr: |
+            group by (namespace, job) (last_over_time(tokentap_build_info[2h]))
+            unless on (namespace, job) tap:tokentap_up:last
+          for: 10m
+          labels: {severity: ticket}
+          annotations:
+            summary: Every tap has left service discovery.
+            description: "{{ $labels.job }} had taps within the last two hours, and has none now."
+            runbook_url: docs/runbook.md#tokentapabsent
+        - alert: TokentapRefusingConnections
+          expr: rate(tokentap_connections_refused_total[2m]) > 0
+          for: 5m
+          labels: {severity: page}
+          annotations:
+            summary: A tap is at its connection limit and turns clients away.
+            description: "{{ $labels.instance }} refuses {{ $value | humanize }} connections a second."
+            runbook_url: docs/runbook.md#tokentaprefusingconnections
+        - alert: TokentapLagging
+          expr: quantile_over_time(0.5, tokentap_event_loop_lag_seconds[5m]) > 0.05
+          for: 5m
+          labels: {severity: ticket}
+          annotations:
+            summary: A tap is short of CPU, which delays tokens and skews its measures.
+            description: "{{ $labels.instance }} runs up to {{ $value | humanizeDuration }} late."
+            runbook_url: docs/runbook.md#tokentaplagging
+        - alert: TokentapReloadFailed
+          expr: tokentap_config_last_reload_successful == 0
+          for: 5m
+          labels: {severity: ticket}
+          annotations:
+            summary: A tap rejected its configuration, and would not start with it.
+            description: "{{ $labels.instance }} still runs on its previous configuration."
+            runbook_url: docs/runbook.md#tokentapreloadfailed
+        - alert: TokentapLosingRecords
+          expr: |
+            increase(
+              tokentap_meter_faults_total{reason=~"log_queue_full|log_write_failed|panic"}[15m]
+            ) > 0
+          labels: {severity: ticket}
+          annotations:
+            summary: A tap fails to record some requests. Traffic is not affected.
+            description: "{{ $labels.instance }} counted {{ $labels.reason }} in the last 15 minutes."
+            runbook_url: docs/runbook.md#tokentaplosingrecords

@@ -1,0 +1,192 @@
+"""How much can a replica serve, and what does it cost?
+
+There is no filter by model or class: accelerators and cost belong to a whole upstream.
+"""
+
+from grafana_foundation_sdk.models.dashboard import Dashboard
+
+from panels import (
+    Panel,
+    board,
+    choice,
+    durations,
+    figure,
+    grid,
+    lines,
+    percentiles,
+    scatter,
+    stack,
+)
+from promql import COMPLETED, GOOD, STEP, TAP, TAPS, TPOT, UPSTREAMS, WINDOW, ratio, total
+
+STARTED = "tokentap_requests_started_total"
+INPUT = "tokentap_input_tokens_total"
+OUTPUT = "tokentap_output_tokens_total"
+GOOD_OUTPUT = "tokentap_good_output_tokens_total"
+CACHED = "tokentap_cached_input_tokens_total"
+ACCELERATORS = UPSTREAMS.series("tokentap_upstream_accelerators")
+COST = UPSTREAMS.series("tokentap_upstream_cost_per_hour")
+REPLICAS = UPSTREAMS.series("tokentap_upstream_info")
+TOKEN_RATE = "suffix: tokens/s"
+NEEDS_ACCELERATORS = "It holds the upstreams that have `accelerators` set."
+NEEDS_COST = "It holds the upstreams that have `cost_per_hour` set, in that currency."
+
+
+def build() -> Dashboard:
+    variables = [
+        choice("upstream", "Upstream", TAPS.series(STARTED)),
+        durations("window", "Average over", "5m", "15m", "1h"),
+    ]
+    rows = {"Now": headline(), "Capacity": curves(), "Cost": costs(), "Workload": workload()}
+    description = "How much can a replica serve, and what does it cost?"
+    return board("capacity", "Capacity and cost", description, variables, rows)
+
+
+def headline() -> list[Panel]:
+    return [
+        figure(
+            "Output per accelerator",
+            f"Tokens generated a second by each accelerator, over $window. {NEEDS_ACCELERATORS}",
+            TOKEN_RATE,
+            {"{{upstream}}": per_accelerator(OUTPUT)},
+        ).span(6),
+        figure(
+            "Cost of a million tokens",
+            f"Of output tokens, over $window, with idle time paid for. {NEEDS_COST}",
+            "none",
+            {"{{upstream}}": cost_of_a_million(OUTPUT)},
+        ).span(6),
+        figure(
+            "Cost of a million good tokens",
+            f"The same cost, borne only by requests that met their objectives. {NEEDS_COST}",
+            "none",
+            {"{{upstream}}": cost_of_a_million(GOOD_OUTPUT)},
+        ).span(6),
+        figure(
+            "Cache share",
+            "The share of input tokens that the server reported as cached, over $window.",
+            "percentunit",
+            {"{{upstream}}": share(CACHED, INPUT, WINDOW)},
+        ).span(6),
+    ]
+
+
+def curves() -> list[Panel]:
+    good = per_replica("tokentap_slo_class_verdicts_total", GOOD)
+    return [
+        scatter(
+            "Goodput against offered load",
+            "Each point is a moment, for the mean replica. Goodput follows the diagonal up to the "
+            "capacity and falls beyond it, while throughput only levels off. Choose one upstream.",
+            "reqps",
+            {
+                "offered load": per_replica(STARTED),
+                "throughput": per_replica("tokentap_requests_total", COMPLETED),
+                "goodput": good,
+            },
+        ),
+        scatter(
+            "Speed for each user against concurrency",
+            "Each point is a moment, for the mean replica. The concurrency at which the slowest "
+            "tenth falls below your objective is the most to admit. Choose one upstream.",
+            "short",
+            {
+                "requests in flight": per_replica("tokentap_request_seconds_total"),
+                "median tokens/s": f"1 / {UPSTREAMS.quantile(0.5, TPOT)}",
+                "slowest tenth tokens/s": f"1 / {UPSTREAMS.quantile(0.9, TPOT)}",
+            },
+        ),
+    ]
+
+
+def costs() -> list[Panel]:
+    return [
+        lines(
+            "Tokens per accelerator",
+            "Over $window. Output that rises while good output does not is load beyond the "
+            f"capacity. {NEEDS_ACCELERATORS}",
+            TOKEN_RATE,
+            {
+                "{{upstream}} input": per_accelerator(INPUT),
+                "{{upstream}} output": per_accelerator(OUTPUT),
+                "{{upstream}} good output": per_accelerator(GOOD_OUTPUT),
+            },
+        ),
+        lines(
+            "Cost of a million output tokens",
+            "Over $window. Both lines are high when replicas idle, and they part when requests "
+            f"miss. {NEEDS_COST}",
+            "none",
+            {
+                "{{upstream}} all": cost_of_a_million(OUTPUT),
+                "{{upstream}} good": cost_of_a_million(GOOD_OUTPUT),
+            },
+        ),
+        grid(
+            "Fleet",
+            "What the figures are divided by. Each tap counts as one replica of each of its "
+            "upstreams.",
+            {
+                "Replicas": f"count by (upstream) ({REPLICAS})",
+                "Accelerators": total(ACCELERATORS, "upstream"),
+                "Cost per hour": total(COST, "upstream"),
+            },
+        ).span(8),
+    ]
+
+
+def workload() -> list[Panel]:
+    return [
+        lines(
+            "Input length",
+            "Tokens in the prompts of completed requests. Longer prompts start later, and lower "
+            "the capacity in requests.",
+            "short",
+            percentiles(UPSTREAMS, "tokentap_request_input_tokens"),
+        ).span(12),
+        lines(
+            "Output length",
+            "Tokens in completed answers, reasoning included. Longer answers hold their place in "
+            "the batch longer.",
+            "short",
+            percentiles(UPSTREAMS, "tokentap_request_output_tokens"),
+        ).span(12),
+        lines(
+            "Cached input and reasoning output",
+            "Their shares of all input and output tokens, where the server reports them. A fall "
+            "in the cache share makes the same load heavier.",
+            "percentunit",
+            {
+                "{{upstream}} cached": share(CACHED, INPUT, STEP),
+                "{{upstream}} reasoning": share("tokentap_reasoning_tokens_total", OUTPUT, STEP),
+            },
+        ).span(12),
+        stack(
+            "Why answers ended",
+            "Much of length means that answers are cut short by a token limit.",
+            "reqps",
+            {"{{reason}}": UPSTREAMS.rate("tokentap_finish_reasons_total", by="reason")},
+        ).span(12),
+    ]
+
+
+def per_replica(counter: str, *matchers: str) -> str:
+    return f"{UPSTREAMS.rate(counter, *matchers)} / count({REPLICAS})"
+
+
+def per_accelerator(counter: str) -> str:
+    return ratio(rate_where(ACCELERATORS, counter), total(ACCELERATORS, "upstream"))
+
+
+def cost_of_a_million(counter: str) -> str:
+    return ratio(f"1e6 / 3600 * {total(COST, 'upstream')}", rate_where(COST, counter))
+
+
+def rate_where(gauge: str, counter: str) -> str:
+    """Leaves out the replicas without the gauge, whose tokens would otherwise look free."""
+    rate = f"rate({UPSTREAMS.series(counter)}[{WINDOW}])"
+    return total(f"{rate} and on ({TAP}, upstream) {gauge}", "upstream")
+
+
+def share(part: str, whole: str, over: str) -> str:
+    return ratio(*(UPSTREAMS.rate(counter, by="upstream", over=over) for counter in (part, whole)))

@@ -1,0 +1,146 @@
+"""Three taps, Prometheus and Alertmanager, on the shipped files with their times shortened."""
+
+import json
+import re
+import time
+from http.client import HTTPConnection
+from typing import NamedTuple
+from urllib.parse import urlencode
+from urllib.request import urlopen
+
+import yaml
+
+from project import CONFIG, RULES, TOKENTAP
+from servers import PATIENCE, Servers, free_port, wait_for
+from upstream import Upstream, Webhook
+
+JOB = "inference/tokentap"
+SPEED_UP = 30
+SCRAPE = 0.5
+
+# However loaded the machine is, the scripted answer is good as chat and a slow start as voice.
+SETTINGS = """
+listen = "127.0.0.1:0"
+admin_listen = "127.0.0.1:0"
+
+[[upstream]]
+name = "vllm"
+url = "{url}"
+{costs}
+
+[[slo]]
+name = "voice"
+match = {{ header = {{ x-class = "voice" }} }}
+ttft = "100ms"
+target = 0.9
+
+[[slo]]
+name = "chat"
+match = {{ header = {{ x-class = "chat" }} }}
+ttft = "60s"
+tpot = "5s"
+max_gap = "60s"
+target = 0.8
+
+[labels]
+headers = {{ tenant = "x-tenant" }}
+"""
+# One tap states no costs, so its tokens must stay out of the figures that need them.
+COSTS = ["accelerators = 2\ncost_per_hour = 4.0", "accelerators = 4\ncost_per_hour = 8.0", ""]
+
+
+class Tap(NamedTuple):
+    address: str
+    instance: str
+    upstream: Upstream
+
+    def ask(self, slo, model, tenant, prompt):
+        """Reads the whole answer, and returns how long that took."""
+        start = time.monotonic()
+        body = {"model": model, "stream": True, "messages": [{"role": "user", "content": prompt}]}
+        headers = {"content-type": "application/json", "x-class": slo, "x-tenant": tenant}
+        connection = HTTPConnection(self.address, timeout=3 * PATIENCE)
+        connection.request("POST", "/v1/chat/completions", json.dumps(body), headers)
+        connection.getresponse().read()
+        connection.close()
+        return time.monotonic() - start
+
+
+class Fleet:
+    def __init__(self, servers: Servers):
+        self.servers = servers
+        self.webhook = servers.enter_context(Webhook())
+        self.taps = [self.start_tap(f"tap{n}", costs) for n, costs in enumerate(COSTS)]
+        self.prometheus = self.start_prometheus(self.start_alertmanager())
+        wait_for("a scrape of every tap", lambda: len(self.query("tokentap_build_info")) == 3)
+
+    def start_tap(self, name, costs):
+        upstream = self.servers.enter_context(Upstream())
+        file = self.write(f"{name}.toml", SETTINGS.format(url=upstream.url, costs=costs))
+        self.servers.start(name, TOKENTAP, "--config", file)
+
+        def address(words):
+            line = re.compile(rf"{words} http://([\d.:]+)\s")
+            return wait_for(name, lambda: line.search(self.servers.log(name)))[1]
+
+        return Tap(address("listening on"), address("admin on"), upstream)
+
+    def start_alertmanager(self):
+        address = f"127.0.0.1:{free_port()}"
+        text = (CONFIG / "prometheus/alertmanager.yml").read_text()
+        text = shorten(text).replace("http://127.0.0.1:5001", self.webhook.url)
+        self.servers.start(
+            "alertmanager",
+            *("prometheus-alertmanager", f"--config.file={self.write('alertmanager.yml', text)}"),
+            *(f"--web.listen-address={address}", "--cluster.listen-address="),
+            "--storage.path=alerts",
+        )
+        wait_for("Alertmanager", lambda: urlopen(f"http://{address}/-/ready").read())
+        return address
+
+    def start_prometheus(self, alertmanager):
+        address = f"127.0.0.1:{free_port()}"
+        settings = yaml.safe_load((CONFIG / "prometheus/prometheus.yml").read_text())
+        settings["global"] = {
+            "scrape_interval": f"{SCRAPE * 1000:.0f}ms",
+            "evaluation_interval": "1s",
+        }
+        # Prometheus itself shares the job, and no panel may take it for a tap.
+        targets = [{"targets": [*(tap.instance for tap in self.taps), address]}]
+        settings["scrape_configs"][0] |= {"job_name": JOB, "static_configs": targets}
+        settings["alerting"]["alertmanagers"][0]["static_configs"] = [{"targets": [alertmanager]}]
+        self.write("rules.yml", shorten(RULES.read_text()))
+        self.servers.start(
+            "prometheus",
+            *("prometheus", f"--config.file={self.write('prometheus.yml', yaml.dump(settings))}"),
+            *(f"--web.listen-address={address}", "--storage.tsdb.path=samples"),
+            "--rules.alert.resend-delay=1s",
+        )
+        return address
+
+    def write(self, name, text):
+        (self.servers.folder / name).write_text(text)
+        return self.servers.folder / name
+
+    def api(self, path, **parameters):
+        with urlopen(f"http://{self.prometheus}/api/v1/{path}?{urlencode(parameters)}") as answer:
+            return json.load(answer)["data"]
+
+    def query(self, query, **parameters):
+        return self.api("query", query=query, **parameters)["result"]
+
+    def scraped(self, ended):
+        """Waits until Prometheus knows of this many requests, and a later scrape of every tap."""
+        wait_for("the counts", lambda: self.query(f"sum(tokentap_requests_total) == {ended}"))
+        later = f"count(timestamp(tokentap_build_info) > {time.time() + SCRAPE}) == 3"
+        wait_for("another scrape", lambda: self.query(later))
+
+
+def shorten(text):
+    """Divides every range, offset and timer. Labels such as window="5m" stay."""
+
+    def shorter(match):
+        seconds = int(match[2]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[3]]
+        return f"{match[1]}{seconds * 1000 // SPEED_UP}ms"
+
+    return re.sub(r"(\[|offset |for: |interval: |wait: )(\d+)([smhd])\b", shorter, text)

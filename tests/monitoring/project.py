@@ -1,0 +1,39 @@
+"""Where the project's files are, and how the tests read them."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import yaml
+
+ROOT = Path(__file__).resolve().parents[2]
+CONFIG = ROOT / "config"
+RULES = CONFIG / "prometheus/rules.yml"
+TOKENTAP = Path(os.environ.get("TOKENTAP", ROOT / "target/debug/tokentap")).resolve()
+DASHBOARDS = {
+    file.stem: json.loads(file.read_text()) for file in sorted(ROOT.glob("dashboards/*.json"))
+}
+ALERTS = {
+    rule["alert"]: rule
+    for group in yaml.safe_load(RULES.read_text())["groups"]
+    for rule in group["rules"]
+    if "alert" in rule
+}
+
+
+def panels(dashboard):
+    return [panel for panel in dashboard["panels"] if panel["type"] != "row"]
+
+
+def run(*command, **options):
+    """The standard output of a command that must succeed."""
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def kustomize(folder):
+    """The objects that a kustomization builds, by kind and name."""
+    objects = yaml.safe_load_all(run("kubectl", "kustomize", folder))
+    return {(item["kind"], item["metadata"]["name"]): item for item in objects}

@@ -1,0 +1,350 @@
+"""Scripted days for `promtool test rules`. Each names every alert that fires at its end."""
+
+import json
+import re
+from itertools import accumulate
+
+import pytest
+
+from project import ALERTS, CONFIG, ROOT, RULES, run
+
+FAST, SLOWLY = "BudgetBurningFast", "BudgetBurningSlowly"
+HUNG, QUEUE, ESTIMATED = "UpstreamHung", "QueueGrowing", "CountsEstimated"
+
+
+def gauge(*spans):
+    """Spans are (samples, value). None is no sample."""
+    return [spans[0][1], *(value for samples, value in spans for _ in range(samples))]
+
+
+def counter(*spans):
+    """Spans are (samples, increase for each)."""
+    return list(accumulate(gauge(*spans)[1:], initial=0))
+
+
+def tap(name, *parts, job="tokentap", namespace="prod", up=None, restarts=()):
+    """One target. Each part maps `metric{labels` to its samples."""
+    series = {key: values for part in parts for key, values in part.items()}
+    up = up or [1] * max(map(len, series.values()))
+    for key, values in series.items():
+        if "_total{" in key:
+            for moment in restarts:
+                values[moment:] = [value - values[moment - 1] for value in values[moment:]]
+    series = {
+        f"tokentap_{key}": [v if alive else None for v, alive in zip(values, up, strict=False)]
+        for key, values in (series | {"build_info{": [1] * len(up)}).items()
+    }
+    place = f'{{namespace="{namespace}",job="{job}",instance="{name}",'
+    return {key.replace("{", place) + "}": v for key, v in (series | {"up{": up}).items()}
+
+
+def verdicts(target, *spans, slo="chat", upstream="llama", miss="slow_start"):
+    """Spans are (samples, good for each, missed for each)."""
+    length = sum(samples for samples, _, _ in spans)
+    counts = dict.fromkeys(["slow_start", "stalled", "slow_tokens", "slow_total", "failed"])
+    counts = {verdict: counter((length, 0)) for verdict in counts} | {
+        "good": counter(*((samples, good) for samples, good, _ in spans)),
+        miss: counter(*((samples, missed) for samples, _, missed in spans)),
+        "excluded": counter((length, 1000)),
+    }
+    labels = f'slo_class_verdicts_total{{upstream="{upstream}",slo="{slo}"'
+    targets = target if isinstance(target, list) else gauge((length, target))
+    return {f'{labels},verdict="{verdict}"': values for verdict, values in counts.items()} | {
+        f'slo_target_ratio{{slo="{slo}"': targets
+    }
+
+
+def open_requests(phase, in_flight, silence, tokens=None):
+    labels = f'{{upstream="llama",phase="{phase}"'
+    return {
+        f"requests_in_flight{labels}": in_flight,
+        f"longest_silence_seconds{labels}": silence,
+    } | ({'output_tokens_total{upstream="llama",model="m"': tokens} if tokens else {})
+
+
+def queue(in_flight):
+    length = len(in_flight) - 1
+    return open_requests("waiting", in_flight, gauge((length, 20)), counter((length, 9000)))
+
+
+def counts(usage, estimate):
+    labels = 'token_counts_total{upstream="llama",model="m",direction="output"'
+    return {f'{labels},source="usage"': usage, f'{labels},source="estimate"': estimate}
+
+
+def healthy(samples):
+    return verdicts(0.99, (samples, 600, 1))
+
+
+def fleet(size, part, **options):
+    return {k: v for n in range(size) for k, v in tap(f"n{n}", part(), **options).items()}
+
+
+OUTAGE = (120, 600, 0), (15, 0, 600)
+STOPPED = counter((10, 9000), (6, 0))
+CLIMBING = counter((10, 0), (6, 60))
+
+# A sample for each minute.
+DAYS = {
+    "healthy": (tap("a", healthy(150)), []),
+    "an outage": (tap("a", verdicts(0.99, *OUTAGE)), [FAST]),
+    **{
+        f"an outage of {miss} requests": (
+            tap("a", verdicts(0.99, (20, 600, 0), (10, 0, 600), miss=miss)),
+            [FAST],
+        )
+        for miss in ["stalled", "slow_tokens", "slow_total", "failed"]
+    },
+    "an outage that is over": (tap("a", verdicts(0.99, *OUTAGE, (35, 600, 0))), [SLOWLY]),
+    "an outage and then no traffic": (tap("a", verdicts(0.99, *OUTAGE, (35, 0, 0))), [SLOWLY]),
+    "a blip": (tap("a", verdicts(0.99, (120, 600, 0), (3, 0, 600), (2, 600, 0))), []),
+    "a burn of 8, for half an hour": (tap("a", verdicts(0.99, (300, 100, 0), (30, 92, 8))), []),
+    "a burn of 8, for hours": (
+        tap("a", verdicts(0.99, (60, 100, 0), (240, 92, 8))),
+        [FAST, SLOWLY],
+    ),
+    "a burn of 4": (tap("a", verdicts(0.99, (150, 96, 4))), [SLOWLY]),
+    "a burn of 0.9": (tap("a", verdicts(0.99, (150, 991, 9))), []),
+    **{
+        f"{minutes} minutes of outage at a target of {target}": (
+            tap("a", verdicts(target, (60, 600, 0), (minutes, 0, 600))),
+            firing,
+        )
+        for target, paged in [(0.999, 3), (0.95, 18), (0.9, 19), (0.5, 25)]
+        for minutes, firing in [(paged - 1, []), (paged, [FAST])]
+    },
+    "a thin outage at a target of 0.8": (
+        tap("a", verdicts(0.8, *[(9, 0, 0), (1, 0, 1)] * 13)),
+        [FAST, SLOWLY],
+    ),
+    "a burn of 4 at a target of 0.9": (tap("a", verdicts(0.9, (90, 60, 40))), [SLOWLY]),
+    "45% missed at a target of 0.5": (tap("a", verdicts(0.5, (90, 55, 45))), []),
+    "2% missed at a target of 0.999": (tap("a", verdicts(0.999, (90, 98, 2))), [FAST, SLOWLY]),
+    "a call and its retries fail on a quiet night": (
+        tap("a", verdicts(0.99, (60, 0, 0), (1, 0, 3), (20, 0, 0))),
+        [],
+    ),
+    "an outage at a request a minute": (tap("a", verdicts(0.99, (90, 1, 0), (14, 0, 1))), [FAST]),
+    "an outage at a request in ten minutes": (
+        tap("a", verdicts(0.99, *[(9, 0, 0), (1, 0, 1)] * 13)),
+        [FAST, SLOWLY],
+    ),
+    "a thin outage on many taps": (
+        fleet(12, lambda: verdicts(0.99, (10, 0, 0), (1, 0, 1), (4, 0, 0))),
+        [FAST],
+    ),
+    "one bad tap of ten": (
+        fleet(9, lambda: healthy(70)) | tap("bad", verdicts(0.99, (60, 600, 0), (10, 480, 120))),
+        [],
+    ),
+    **{
+        f"a small {what} fails beside a large one": (
+            tap("a", verdicts(0.99, (40, 6000, 0)))
+            | tap("b", verdicts(0.99, (30, 10, 0), (10, 0, 10), **part), **place),
+            [FAST],
+        )
+        for what, part, place in [
+            ("class", {"slo": "gold"}, {}),
+            ("upstream", {"upstream": "qwen"}, {}),
+            ("job", {}, {"job": "edge"}),
+            ("namespace", {}, {"namespace": "staging"}),
+        ]
+    },
+    "each class is held to its own target": (
+        tap("a", healthy(90), verdicts(0.8, (90, 85, 15), slo="batch")),
+        [],
+    ),
+    "restarts are no misses": (tap("a", healthy(90), restarts=[30, 60, 85]), []),
+    "restarts hide no outage": (
+        tap("a", verdicts(0.99, *OUTAGE), restarts=[123, 128, 133]),
+        [FAST],
+    ),
+    "each tap within its own target during a roll-out": (
+        tap("old", verdicts(0.9, (90, 92, 8))) | tap("new", verdicts(0.999, (90, 100, 0))),
+        [],
+    ),
+    "an outage during a roll-out": (
+        tap("old", verdicts(0.98, *OUTAGE)) | tap("new", verdicts(0.99, *OUTAGE)),
+        [FAST],
+    ),
+    "a tighter target does not judge the past": (
+        tap("a", verdicts(gauge((90, 0.9), (20, 0.999)), (90, 92, 8), (20, 100, 0))),
+        [],
+    ),
+    "an outage goes on across new pods": (
+        tap("old", verdicts(0.99, (60, 600, 0), (7, 0, 600)))
+        | tap("new", verdicts(0.99, (67, 0, 0), (7, 0, 600)), up=gauge((66, None), (8, 1))),
+        [FAST],
+    ),
+    "a hang before the first token": (
+        tap("a", open_requests("waiting", gauge((16, 8)), CLIMBING, STOPPED)),
+        [HUNG],
+    ),
+    "a hang in mid-stream, beside a healthy tap": (
+        tap("a", open_requests("streaming", gauge((16, 8)), CLIMBING, STOPPED))
+        | tap("b", queue(gauge((16, 2)))),
+        [HUNG],
+    ),
+    "a hang before any token was counted": (
+        tap("a", open_requests("waiting", gauge((16, 8)), CLIMBING)),
+        [HUNG],
+    ),
+    "a hang whose clients give up after 30 s": (
+        tap("a", open_requests("waiting", gauge((16, 8)), gauge((16, 28)), STOPPED)),
+        [HUNG],
+    ),
+    "a hang that is over": (
+        tap("a", open_requests("waiting", gauge((15, 8), (1, 0)), CLIMBING, STOPPED)),
+        [],
+    ),
+    "one request thinks on a quiet night": (
+        tap("a", open_requests("waiting", gauge((16, 1)), CLIMBING, STOPPED)),
+        [],
+    ),
+    "one request is stuck while others flow": (
+        tap("a", open_requests("streaming", gauge((16, 8)), CLIMBING, counter((16, 9000)))),
+        [],
+    ),
+    "unstreamed answers take six minutes": (
+        tap("a", open_requests("unstreamed", gauge((16, 8)), CLIMBING, STOPPED)),
+        [],
+    ),
+    "the first unstreamed answers of a new tap": (
+        tap("a", open_requests("unstreamed", gauge((6, 8)), counter((6, 60)))),
+        [],
+    ),
+    "unstreamed answers never come": (
+        tap("a", open_requests("unstreamed", gauge((16, 8)), counter((16, 60)))),
+        [HUNG],
+    ),
+    "embeddings complete without output tokens": (
+        tap(
+            "a",
+            open_requests("unstreamed", gauge((16, 8)), gauge((16, 1))),
+            {'requests_total{upstream="llama",outcome="completed"': counter((16, 500))},
+        ),
+        [],
+    ),
+    "a growing queue": (tap("a", queue(counter((10, 0), (20, 5)))), [QUEUE]),
+    "a queue that has grown for hours": (tap("a", queue(counter((120, 5)))), [QUEUE]),
+    "a long, steady queue": (tap("a", queue(gauge((30, 200)))), []),
+    "a queue that stepped up": (tap("a", queue(gauge((20, 0), (11, 500)))), []),
+    "a draining queue": (tap("a", queue(counter((20, 20), (10, -10)))), []),
+    "mostly estimates": (tap("a", counts(counter((45, 4)), counter((45, 6)))), [ESTIMATED]),
+    "some estimates": (tap("a", counts(counter((45, 6)), counter((45, 4)))), []),
+    "a handful of estimates": (tap("a", counts(counter((45, 0)), counter((5, 1), (40, 0)))), []),
+    "the only tap is down": (tap("a", up=gauge((10, 1), (10, 0))), ["AllDown"]),
+    "the only tap never came up": (tap("a", job="prod/tokentap", up=gauge((5, 0))), ["AllDown"]),
+    "the only tap restarts": (tap("a", up=gauge((10, 1), (2, 0))), []),
+    "one tap of two is down": (
+        tap("a", up=gauge((10, 1), (10, 0))) | tap("b", healthy(20)),
+        ["Down"],
+    ),
+    "one tap of two keeps crashing": (
+        tap("a", up=gauge(*[(1, 1), (3, 0)] * 5)) | tap("b", healthy(20)),
+        ["Down"],
+    ),
+    "one tap of two restarts": (
+        tap("a", up=gauge((10, 1), (2, 0), (6, 1))) | tap("b", healthy(18)),
+        [],
+    ),
+    "a tap is down in a job of other programs": (
+        tap("a", job="pods", up=gauge((10, 1), (90, 0)))
+        | {'up{namespace="prod",job="pods",instance="database"}': gauge((100, 1))},
+        ["AllDown"],
+    ),
+    "another program is down in the taps' job": (
+        tap("a", healthy(20), job="pods")
+        | {'up{namespace="prod",job="pods",instance="database"}': gauge((20, 0))},
+        [],
+    ),
+    "a tap is scaled away": (tap("a", up=gauge((10, 1), (30, None))) | tap("b", healthy(40)), []),
+    "every tap is gone": (tap("a", up=gauge((10, 1), (30, None))), ["Absent"]),
+    "connections are refused": (
+        tap("a", {"connections_refused_total{": counter((5, 0), (8, 30))}),
+        ["RefusingConnections"],
+    ),
+    "a burst of connections is refused": (
+        tap("a", {"connections_refused_total{": counter((5, 0), (1, 900), (2, 0))}),
+        [],
+    ),
+    "lag": (tap("a", {"event_loop_lag_seconds{": gauge((10, 0.001), (10, 0.2))}), ["Lagging"]),
+    "a spike of lag": (
+        tap("a", {"event_loop_lag_seconds{": gauge((10, 0.001), (1, 9), (5, 0.001))}),
+        [],
+    ),
+    "a failed reload": (
+        tap("a", {"config_last_reload_successful{": gauge((5, 1), (7, 0))}),
+        ["ReloadFailed"],
+    ),
+    "a failed reload, mended": (
+        tap("a", {"config_last_reload_successful{": gauge((5, 1), (7, 0), (1, 1))}),
+        [],
+    ),
+    "the log cannot be written": (
+        tap("a", {'meter_faults_total{reason="log_write_failed"': counter((5, 0), (3, 40))}),
+        ["LosingRecords"],
+    ),
+    "clients send bad JSON": (
+        tap("a", {'meter_faults_total{reason="malformed_request"': counter((8, 40))}),
+        [],
+    ),
+}
+
+# A sample for each ten minutes.
+WEEKS = {
+    "a burn of 1.5 for days": (tap("a", verdicts(0.99, (432, 985, 15))), [SLOWLY]),
+    "a burn of 1.5 for a day": (tap("a", verdicts(0.99, (288, 1000, 0), (144, 985, 15))), []),
+    "a burn of 4 for a day": (tap("a", verdicts(0.99, (288, 5000, 0), (144, 960, 40))), [SLOWLY]),
+    "the day after": (tap("a", verdicts(0.99, (390, 960, 40), (42, 1000, 0))), []),
+}
+
+
+@pytest.mark.parametrize("name", [*DAYS, *WEEKS])
+def test_what_fires(tmp_path, name):
+    series, firing = (DAYS | WEEKS)[name]
+    minutes = 1 if name in DAYS else 10
+    check = {
+        # A count, so that one trouble that raises its alert twice fails too.
+        "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
+        "eval_time": f"{(max(map(len, series.values())) - 1) * minutes}m",
+        "exp_samples": [{"labels": f'{{alertname="Tokentap{a}"}}', "value": 1} for a in firing],
+    }
+    inputs = [
+        {"series": key, "values": " ".join("_" if v is None else str(v) for v in values)}
+        for key, values in series.items()
+    ]
+    suite = {
+        "rule_files": [str(RULES)],
+        "evaluation_interval": f"{minutes}m",
+        "group_eval_order": re.findall(r"- name: (.+)", RULES.read_text()),
+        "tests": [{"interval": f"{minutes}m", "input_series": inputs, "promql_expr_test": [check]}],
+    }
+    (tmp_path / "day.yml").write_text(json.dumps(suite))
+    run("promtool", "test", "rules", tmp_path / "day.yml")
+
+
+def test_every_alert_fires_on_some_day():
+    assert {f"Tokentap{alert}" for _, firing in DAYS.values() for alert in firing} == set(ALERTS)
+
+
+def test_only_what_hurts_users_now_pages():
+    severities = {
+        name.removeprefix("Tokentap"): alert["labels"]["severity"] for name, alert in ALERTS.items()
+    }
+    assert set(severities.values()) == {"page", "ticket"}
+    pages = {name for name, severity in severities.items() if severity == "page"}
+    assert pages == {FAST, HUNG, "AllDown", "RefusingConnections"}
+
+
+def test_every_alert_links_to_its_runbook():
+    assert re.findall(r"^## (.+)", (ROOT / "docs/runbook.md").read_text(), re.M) == list(ALERTS)
+    for name, alert in ALERTS.items():
+        assert alert["annotations"].keys() == {"summary", "description", "runbook_url"}
+        assert alert["annotations"]["runbook_url"] == f"docs/runbook.md#{name.lower()}"
+
+
+def test_prometheus_and_alertmanager_accept_their_files():
+    run("promtool", "check", "rules", "--lint-fatal", RULES)
+    run("promtool", "check", "config", CONFIG / "prometheus/prometheus.yml")
+    run("amtool", "check-config", CONFIG / "prometheus/alertmanager.yml")
