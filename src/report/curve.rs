@@ -65,7 +65,8 @@ pub struct Period {
 
 impl Period {
     pub fn timeline(rows: &[Row], interval: Range<Micros>) -> Vec<Self> {
-        let count = (rows.len() / MIN_MEAN_REQUESTS).clamp(1, MAX_PERIODS);
+        // As many periods as each has requests, which weighs detail against noise.
+        let count = rows.len().isqrt().clamp(1, MAX_PERIODS);
         // The last end belongs to the last period.
         let seconds = interval.end.plus(1e-6).seconds_since(interval.start) / count as f64;
         let mut cuts: Vec<_> =
@@ -128,5 +129,3 @@ impl Point {
 
 /// About what a plot can show.
 const MAX_PERIODS: usize = 120;
-/// With fewer requests to a period, its rates are mostly noise.
-const MIN_MEAN_REQUESTS: usize = 100;

@@ -25,7 +25,7 @@ pub fn read(path: &Path, mut each: impl FnMut(u64, Result<Record, String>)) -> i
             None => decoded(io::stdin().lock())?,
         },
     );
-    let progress = Progress::on_terminal(path, file.as_ref());
+    let mut progress = Progress::on_terminal(path, file.as_ref());
 
     let mut line = Vec::new();
     for number in 1.. {
@@ -40,7 +40,7 @@ pub fn read(path: &Path, mut each: impl FnMut(u64, Result<Record, String>)) -> i
             }
             Err(error) => return Err(error),
         }
-        if let Some(progress) = progress.as_ref().filter(|_| number % PROGRESS_EVERY == 0) {
+        if let Some(progress) = progress.as_mut().filter(|_| number % PROGRESS_EVERY == 0) {
             progress.show(number);
         }
     }
@@ -116,6 +116,7 @@ fn parse(line: &[u8]) -> Result<Record, String> {
 struct Progress<'a> {
     name: String,
     file: Option<&'a File>,
+    is_shown: bool,
 }
 
 impl<'a> Progress<'a> {
@@ -123,10 +124,11 @@ impl<'a> Progress<'a> {
         // Short, since a line that wraps cannot be written over.
         let name = name(path.file_name().map_or(path, Path::new));
         let name = text::clipped(&text::printable(&name), 40).into_owned();
-        io::stderr().is_terminal().then(|| Self { name, file })
+        io::stderr().is_terminal().then(|| Self { name, file, is_shown: false })
     }
 
-    fn show(&self, lines: u64) {
+    fn show(&mut self, lines: u64) {
+        self.is_shown = true;
         let share = self.file.and_then(|mut file| {
             (file.stream_position().ok()? * 100).checked_div(file.metadata().ok()?.len())
         });
@@ -137,7 +139,9 @@ impl<'a> Progress<'a> {
 
 impl Drop for Progress<'_> {
     fn drop(&mut self) {
-        _ = write!(io::stderr(), "{ERASE}");
+        if self.is_shown {
+            _ = write!(io::stderr(), "{ERASE}");
+        }
     }
 }
 

@@ -156,8 +156,8 @@ fn no_capacity(reason: &NoCapacity) -> Block {
                     .then(|| format!("{} more", duration(needed.seconds - seen.seconds))),
             ];
             format!(
-                "It takes over {} judged requests in at least {} from one instance, and the busiest \
-                 has {} in {}: log at least {}.",
+                "It takes over {} judged requests in at least {} from one instance, and the \
+                 busiest has {} in {}: log at least {}.",
                 count(needed.requests as u64),
                 duration(needed.seconds),
                 count(seen.requests as u64),
@@ -255,7 +255,8 @@ pub fn curve_method(curve: &LoadCurve) -> Block {
 }
 
 pub fn curve(curve: &LoadCurve) -> Option<Block> {
-    let header = "Offered,Throughput,Goodput,Tokens/s,Attainment,TTFT p99,TPOT p99,Errors,Waiting,Count,Held";
+    let header = "Offered,Throughput,Goodput,Tokens/s,Attainment,TTFT p99,TPOT p99,\
+                  Errors,Waiting,Count,Held";
     let row = |Level { point, stretches, stretches_held, .. }: &Level| {
         vec![
             number(point.offered_requests_per_second),
