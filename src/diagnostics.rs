@@ -1,0 +1,56 @@
+//! Messages for the operator, on standard error. A reader that blocks loses lines, and stops nothing.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::queue::Queue;
+
+/// Writes out what is left when it is dropped.
+pub struct Diagnostics(Queue<Vec<u8>>);
+
+impl Diagnostics {
+    pub fn start(level: LevelFilter) -> io::Result<Self> {
+        let queue = Queue::spawn("diagnostics", CAPACITY, |lines: Vec<Vec<u8>>| {
+            _ = io::stderr().write_all(&lines.concat());
+        })?;
+        let lines = queue.clone();
+        let format = tracing_subscriber::fmt::layer()
+            .with_target(false)
+            .with_writer(move || Line(lines.clone()));
+        // Only our own, since the libraries' messages can quote headers and prompts.
+        let own = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
+        tracing_subscriber::registry().with(format).with(own).init();
+        // For the same reason, a panic shows its place and not its message.
+        std::panic::set_hook(Box::new(|panic| match panic.location() {
+            Some(place) => tracing::error!("internal error at {place}; please report it"),
+            None => tracing::error!("internal error; please report it"),
+        }));
+        Ok(Self(queue))
+    }
+}
+
+impl Drop for Diagnostics {
+    fn drop(&mut self) {
+        self.0.flush(Duration::from_secs(1));
+    }
+}
+
+/// Gets each message in one write.
+struct Line(Queue<Vec<u8>>);
+
+impl Write for Line {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        _ = self.0.offer(line.into());
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+const CAPACITY: usize = 1024;

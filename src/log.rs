@@ -1,0 +1,142 @@
+//! The writer of the request log. What cannot be written is dropped and counted.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{FileExt, FileTypeExt};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::ArcSwapOption;
+use tracing::{info, warn};
+
+use crate::config::{self, LogTarget, Placed};
+use crate::metrics::Metrics;
+use crate::queue::Queue;
+use crate::record::{Fault, Record};
+
+#[derive(Clone)]
+pub struct Log {
+    queue: Queue<Box<Record>>,
+    /// Each store makes the writer open it anew.
+    target: Arc<ArcSwapOption<LogTarget>>,
+    metrics: Arc<Metrics>,
+}
+
+impl Log {
+    pub fn spawn(metrics: Arc<Metrics>) -> io::Result<Self> {
+        let target = Arc::new(ArcSwapOption::empty());
+        let (wanted, counted, mut writer) = (target.clone(), metrics.clone(), Writer::default());
+        let queue = Queue::spawn("request-log", CAPACITY, move |records: Vec<Box<Record>>| {
+            let Some(target) = wanted.load_full() else { return };
+            counted.faults(Fault::LogWriteFailed, writer.write(target, &records));
+        })?;
+        Ok(Self { queue, target, metrics })
+    }
+
+    /// Writes to `target` from now on, even if it is the same: the file may have been moved.
+    pub fn open(&self, target: Option<&Placed<LogTarget>>) -> Result<(), config::Error> {
+        // A pipe is left to the writer's thread, since opening it waits for a reader.
+        if let Some(Placed { value: LogTarget::File(path), place }) = target
+            && !fs::metadata(path).is_ok_and(|file| file.file_type().is_fifo())
+            && let Err(error) = append_to(path)
+        {
+            let fix = "make its folder writable, or write - for standard output";
+            return Err(place.error(format!("cannot open {}: {error}; {fix}", path.display())));
+        }
+        self.target.store(target.map(|target| Arc::new(target.value.clone())));
+        Ok(())
+    }
+
+    pub fn write(&self, record: Record) {
+        if self.target.load().is_some() && self.queue.offer(Box::new(record)).is_err() {
+            self.metrics.fault(Fault::LogQueueFull);
+        }
+    }
+
+    pub fn flush(&self, patience: Duration) {
+        if let lost @ 1.. = self.queue.flush(patience) {
+            warn!("the request log is blocked, and up to {lost} lines are lost");
+        }
+    }
+}
+
+#[derive(Default)]
+struct Writer {
+    open: Option<(Arc<LogTarget>, File)>,
+    /// The last line was cut short, and must not take the next one with it.
+    is_in_line: bool,
+    is_failing: bool,
+}
+
+impl Writer {
+    /// Returns how many of the records were lost.
+    fn write(&mut self, target: Arc<LogTarget>, records: &[Box<Record>]) -> u64 {
+        let mut lines = Vec::new();
+        for record in records {
+            // Writing to memory cannot fail, and a record has no value that JSON lacks.
+            _ = serde_json::to_writer(&mut lines, record);
+            lines.push(b'\n');
+        }
+        let mut unwritten = &lines[..];
+        let result = self.write_lines(target, &mut unwritten);
+        match (&result, std::mem::replace(&mut self.is_failing, result.is_err())) {
+            (Err(error), false) => {
+                warn!("cannot write the request log, so lines are dropped: {error}")
+            }
+            (Ok(()), true) => info!("the request log is being written again"),
+            _ => {}
+        }
+        memchr::memchr_iter(b'\n', unwritten).count() as u64
+    }
+
+    fn write_lines(&mut self, target: Arc<LogTarget>, lines: &mut &[u8]) -> io::Result<()> {
+        let (_, file) = match &mut self.open {
+            Some(open) if Arc::ptr_eq(&open.0, &target) => open,
+            open => {
+                let file = match &*target {
+                    LogTarget::Stdout => io::stdout().as_fd().try_clone_to_owned()?.into(),
+                    LogTarget::File(path) => {
+                        self.is_in_line = ends_in_line(path);
+                        append_to(path)?
+                    }
+                };
+                open.insert((target, file))
+            }
+        };
+        if self.is_in_line {
+            file.write_all(b"\n")?;
+            self.is_in_line = false;
+        }
+        while !lines.is_empty() {
+            match file.write(lines) {
+                Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
+                Ok(count) => {
+                    (self.is_in_line, *lines) = (lines[count - 1] != b'\n', &lines[count..])
+                }
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+}
+
+fn append_to(path: &Path) -> io::Result<File> {
+    File::options().create(true).append(true).open(path)
+}
+
+/// Whether an earlier writer left the file without its last newline.
+fn ends_in_line(path: &Path) -> bool {
+    let last = || {
+        let size = fs::metadata(path).ok().filter(fs::Metadata::is_file)?.len();
+        let mut byte = [0];
+        File::open(path).ok()?.read_exact_at(&mut byte, size.checked_sub(1)?).ok()?;
+        Some(byte)
+    };
+    last().is_some_and(|byte| byte != *b"\n")
+}
+
+/// About 8 MiB of records.
+const CAPACITY: usize = 8192;

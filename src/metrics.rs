@@ -1,0 +1,175 @@
+//! Bounded series, histograms and windows, and their exposition to Prometheus.
+//!
+//! One lock guards the store, so that every scrape is a consistent cut: started = ended + in
+//! flight. A request takes it when it starts, changes phase and ends, and on the tick, but never
+//! for a chunk. A scrape holds it only to copy numbers.
+
+mod exposition;
+mod families;
+mod histogram;
+mod layout;
+mod ledger;
+mod process;
+mod pulse;
+mod series;
+mod snapshot;
+mod store;
+#[cfg(test)]
+mod tests;
+mod window;
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use strum::EnumCount;
+
+pub use exposition::{CONTENT_TYPE, expose, most_series};
+pub use layout::{Layout, Measure};
+pub use pulse::{Census, TICK};
+pub use series::Subject;
+pub use snapshot::Snapshot;
+
+use crate::config::Config;
+use crate::record::{Fault, Outcome, Phase, Progress, Record};
+use histogram::Histogram;
+use store::{Account, Store};
+
+pub struct Metrics {
+    epoch: Instant,
+    layout: Arc<Layout>,
+    store: Mutex<Store>,
+    faults: [AtomicU64; Fault::COUNT],
+}
+
+impl Metrics {
+    pub fn new(config: &Config, now: Instant) -> Arc<Self> {
+        let layout = Arc::new(Layout::new(config));
+        let store = Mutex::new(Store::new(layout.clone(), config));
+        Arc::new(Self { epoch: now, layout, store, faults: Default::default() })
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// Counts a reload, and takes on the new configuration if there is one.
+    pub fn reloaded(&self, config: Option<&Config>) {
+        self.store().reloaded(config);
+    }
+
+    /// Counts a metered request's arrival.
+    pub fn start(self: &Arc<Self>, upstream: &Arc<str>, now: Instant) -> Tally {
+        let account = self.store().start(upstream, self.since_epoch(now));
+        Tally { metrics: self.clone(), account, gaps: Histogram::default() }
+    }
+
+    /// Counts a response's head, metered or not.
+    pub fn response(&self, upstream: &Arc<str>, status: u16) {
+        self.store().response(upstream, status);
+    }
+
+    pub fn fault(&self, fault: Fault) {
+        self.faults(fault, 1);
+    }
+
+    pub fn faults(&self, fault: Fault, count: u64) {
+        self.faults[fault as usize].fetch_add(count, Relaxed);
+    }
+
+    /// A traffic thread's tick, which was `due` then, and what it found.
+    pub fn pulse(&self, thread: usize, due: Instant, now: Instant, census: Census) {
+        let lateness = now.saturating_duration_since(due);
+        self.store().pulse(thread, lateness, self.since_epoch(now), census);
+    }
+
+    /// Whether every traffic thread has ticked of late.
+    pub fn is_turning(&self, now: Instant) -> bool {
+        self.store().is_turning(self.since_epoch(now))
+    }
+
+    pub fn snapshot(&self, now: Instant) -> Snapshot {
+        let faults = self.faults.each_ref().map(|count| count.load(Relaxed));
+        self.store().snapshot(self.since_epoch(now), faults)
+    }
+
+    fn store(&self) -> MutexGuard<'_, Store> {
+        self.store.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn since_epoch(&self, now: Instant) -> Duration {
+        now.saturating_duration_since(self.epoch)
+    }
+}
+
+/// One request's part in the metrics. However it is dropped, it has had one outcome and one verdict.
+pub struct Tally {
+    metrics: Arc<Metrics>,
+    account: Account,
+    /// Those since the last tick.
+    gaps: Histogram,
+}
+
+impl Tally {
+    pub fn metrics(&self) -> &Metrics {
+        &self.metrics
+    }
+
+    /// The other requests that the upstream had when this one came.
+    pub fn in_flight_at_start(&self) -> u64 {
+        self.account.in_flight_at_start
+    }
+
+    pub fn gap(&mut self, gap: Duration) {
+        self.gaps
+            .observe(self.metrics.layout.edges(Measure::ChunkGap), histogram::nanoseconds(gap));
+    }
+
+    /// Takes no lock unless the phase is a new one.
+    pub fn enter(&mut self, phase: Phase, now: Instant) {
+        if self.account.phase.is_some_and(|current| current != phase) {
+            self.metrics.store().enter(&mut self.account, phase, self.metrics.since_epoch(now));
+        }
+    }
+
+    /// Publishes what is new of an open request.
+    pub fn advance(&mut self, subject: &Subject<'_>, progress: &Progress, now: Instant) {
+        let now = self.metrics.since_epoch(now);
+        self.metrics.store().advance(&mut self.account, subject, progress, &mut self.gaps, now);
+    }
+
+    pub fn enrol(&self, model: Option<&str>, silence: Duration, census: &mut Census) {
+        self.metrics.store().enrol(&self.account, model, silence, census);
+    }
+
+    pub fn end(&mut self, subject: &Subject<'_>, outcome: Outcome, now: Instant) {
+        self.metrics.store().end(
+            &mut self.account,
+            subject,
+            outcome,
+            self.metrics.since_epoch(now),
+        );
+    }
+
+    /// Counts the rest of a request that has ended.
+    pub fn settle(mut self, record: &Record, now: Instant) {
+        let now = self.metrics.since_epoch(now);
+        self.metrics.store().settle(&mut self.account, record, &mut self.gaps, now);
+    }
+}
+
+impl Drop for Tally {
+    fn drop(&mut self) {
+        if !self.account.is_closed() {
+            self.metrics.store().write_off(&mut self.account);
+        }
+    }
+}
+
+/// The client connections, which the proxy counts.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Connections {
+    pub open: usize,
+    pub limit: usize,
+    pub refused: u64,
+}
