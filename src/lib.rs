@@ -1,11 +1,24 @@
 //! A transparent metering reverse proxy for LLM inference servers.
+//!
+//! This crate is a program: its interface is its command line, its configuration, its metrics and
+//! its request log. `docs/architecture.md` shows how the modules fit together.
 
+mod admin;
+mod app;
 mod budget;
+mod cli;
 mod config;
+mod diagnostics;
+mod log;
 mod meter;
+mod metrics;
+mod proxy;
+mod queue;
 mod record;
 mod report;
 mod slo;
 mod text;
 mod tokens;
 mod wire;
+
+pub use cli::main;

@@ -18,7 +18,7 @@ mod usage;
 pub use decode::DECODER_BUDGET;
 pub use dialect::Dialect;
 pub use documents::Item;
-pub use event::{Delta, Event, MAX_CHOICES, Text};
+pub use event::{Delta, Event, MAX_CHOICES};
 pub use request::{Request, RequestReader};
 pub use response::ResponseReader;
 pub use route::Route;

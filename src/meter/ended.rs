@@ -81,6 +81,10 @@ impl Ended {
         self.outcome
     }
 
+    pub fn meter(&self) -> &Meter {
+        &self.meter
+    }
+
     pub fn request(&self) -> &Request {
         self.meter.request()
     }

@@ -1,0 +1,117 @@
+//! The command line.
+
+use std::env;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::error::{ContextKind, ErrorKind};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap_complete::Shell;
+use tracing::level_filters::LevelFilter;
+
+use crate::config::Flags;
+use crate::diagnostics::Diagnostics;
+use crate::{app, report, text};
+
+/// A transparent metering proxy for LLM inference servers.
+///
+/// It passes every byte through unchanged, and tells Prometheus what clients experienced: time to
+/// first token, time per output token, throughput, and goodput, the work that met its objectives.
+#[derive(Parser)]
+#[command(name = "tokentap", version, args_conflicts_with_subcommands = true, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// How much to say on standard error: error, warn, info or debug
+    #[arg(
+        long,
+        env = "TOKENTAP_LOG_LEVEL",
+        value_name = "LEVEL",
+        default_value = "info",
+        display_order = 100
+    )]
+    log_level: LevelFilter,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Validate a configuration, with its certificates and tokenizers, and bind nothing
+    Check(Box<Flags>),
+    /// Statistics, capacity and cost from request logs
+    Report(Box<report::Args>),
+    /// Print a completion script for a shell
+    Completions { shell: Shell },
+}
+
+const EXAMPLES: &str = "\
+Examples:
+  tokentap demo
+  tokentap --upstream http://127.0.0.1:8000
+  tokentap --upstream http://127.0.0.1:8000 --slo-ttft 500ms --slo-tpot 50ms --request-log requests.jsonl
+  tokentap check --config tokentap.toml
+  tokentap report requests.jsonl --format html > report.html";
+
+/// Runs the command line of this process. Every error is one line on standard error, and exit 2.
+pub fn main() -> ExitCode {
+    match parse().and_then(run) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(problem) => {
+            _ = writeln!(io::stderr(), "tokentap: {}", text::printable(&problem));
+            ExitCode::from(2)
+        }
+    }
+}
+
+fn run(cli: Cli) -> Result<(), String> {
+    // A reader that has left, as `head` does, is no error.
+    let print = |text: &[u8]| _ = io::stdout().write_all(text);
+    match cli.command {
+        None => {
+            let _diagnostics =
+                Diagnostics::start(cli.log_level).map_err(|error| error.to_string())?;
+            app::run(cli.flags)
+        }
+        Some(Command::Check(flags)) => {
+            app::check(&flags).map(|said| print(format!("{said}\n").as_bytes()))
+        }
+        Some(Command::Report(args)) => report::run(*args),
+        Some(Command::Completions { shell }) => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "tokentap", &mut script);
+            print(&script);
+            Ok(())
+        }
+    }
+}
+
+fn parse() -> Result<Cli, String> {
+    let matches = with_variables(Cli::command()).try_get_matches();
+    matches.and_then(|matches| Cli::from_arg_matches(&matches)).map_err(|error| {
+        match error.kind() {
+            ErrorKind::DisplayHelp | ErrorKind::DisplayVersion => error.exit(),
+            _ => one_line(error),
+        }
+    })
+}
+
+/// A variable that is empty, as Compose leaves one that is not set, counts as absent.
+fn with_variables(command: clap::Command) -> clap::Command {
+    let command = command.mut_args(|arg| {
+        let is_empty = arg.get_env().and_then(env::var_os).is_some_and(|value| value.is_empty());
+        if is_empty { arg.env(None) } else { arg.hide_env_values(true) }
+    });
+    command.mut_subcommands(with_variables)
+}
+
+/// clap's message and its tip, without the usage.
+fn one_line(mut error: clap::Error) -> String {
+    error.remove(ContextKind::Usage);
+    let message = error.to_string();
+    let paragraphs = message.trim_start_matches("error: ").split("\n\n").map(|paragraph| {
+        let words = paragraph.split_whitespace().collect::<Vec<_>>().join(" ");
+        if words.starts_with("For more information") { "see --help".into() } else { words }
+    });
+    paragraphs.collect::<Vec<_>>().join("; ")
+}

@@ -1,0 +1,132 @@
+//! The few changes that a proxy must make to a message's head.
+
+use hyper::header::{
+    CONNECTION, CONTENT_LENGTH, COOKIE, HOST, HeaderMap, HeaderName, HeaderValue,
+    PROXY_AUTHENTICATE, PROXY_AUTHORIZATION, TE, TRANSFER_ENCODING, UPGRADE,
+};
+use hyper::http::uri::{PathAndQuery, Scheme};
+use hyper::http::{request, response};
+use hyper::{StatusCode, Uri, Version};
+
+use super::endpoint::Endpoint;
+
+/// The host that the client asked for. It picks among the upstreams, and is never connected to.
+pub(super) fn host(head: &request::Parts) -> &str {
+    let in_header = || head.headers.get(HOST)?.to_str().ok();
+    let in_target =
+        head.uri.authority().and_then(|authority| authority.as_str().rsplit('@').next());
+    in_target.or_else(in_header).unwrap_or_default()
+}
+
+/// Rewrites a client's head for the upstream, and says whether it asks for an upgrade. `None` is
+/// a target without a path, as in CONNECT.
+pub(super) fn to_upstream(
+    head: &mut request::Parts,
+    has_body: bool,
+    endpoint: &Endpoint,
+) -> Option<bool> {
+    let upstream = &endpoint.upstream;
+    let asked = upstream.preserve_host.then(|| host(head)).filter(|host| !host.is_empty());
+    let host = asked.map_or(Some(endpoint.host.clone()), |host| host.parse().ok())?;
+    let target = head.uri.path_and_query().filter(|_| head.method != hyper::Method::CONNECT)?;
+    // An absolute target may have no path before its query.
+    let target = match target.as_str().starts_with('?') {
+        true => PathAndQuery::try_from(format!("/{}", target.as_str())).ok()?,
+        false => target.clone(),
+    };
+
+    let headers = &mut head.headers;
+    // Java and curl offer h2c unasked. A tunnel would hide all their requests from the meter.
+    let is_upgrade = head.version == Version::HTTP_11
+        && has_token(headers, &CONNECTION, "upgrade")
+        && headers.contains_key(UPGRADE)
+        && !has_token(headers, &UPGRADE, "h2c");
+    let takes_trailers = has_token(headers, &TE, "trailers");
+    drop_hop_by_hop(headers, is_upgrade);
+    if takes_trailers {
+        headers.insert(TE, HeaderValue::from_static("trailers"));
+    }
+
+    if upstream.http2 && !is_upgrade {
+        let scheme = if upstream.origin.value.is_secure { Scheme::HTTPS } else { Scheme::HTTP };
+        head.uri = Uri::builder()
+            .scheme(scheme)
+            .authority(host.as_bytes())
+            .path_and_query(target)
+            .build()
+            .ok()?;
+        head.version = Version::HTTP_2;
+        headers.remove(HOST);
+        return Some(false);
+    }
+    if head.version == Version::HTTP_2 {
+        join_cookies(headers);
+    }
+    // Without this, hyper would drop the body of a GET.
+    if has_body && !headers.contains_key(CONTENT_LENGTH) {
+        headers.entry(TRANSFER_ENCODING).or_insert(HeaderValue::from_static("chunked"));
+    }
+    headers.insert(HOST, host);
+    (head.uri, head.version) = (target.into(), Version::HTTP_11);
+    Some(is_upgrade)
+}
+
+pub(super) fn to_client(head: &mut response::Parts) {
+    drop_hop_by_hop(&mut head.headers, head.status == StatusCode::SWITCHING_PROTOCOLS);
+    // hyper answers each client in that client's version.
+    head.version = Version::HTTP_11;
+}
+
+fn drop_hop_by_hop(headers: &mut HeaderMap, is_upgrade: bool) {
+    let is_listed = |name: &HeaderName| has_token(headers, &CONNECTION, name.as_str());
+    let lists_names =
+        tokens(headers, &CONNECTION).any(|token| !is_any(token, ["keep-alive", "close"]));
+    // hyper frames each hop itself. Any other coding is still on the body, so its name must pass.
+    let codings = || tokens(headers, &TRANSFER_ENCODING);
+    let is_only_chunked = codings().all(|coding| is_any(coding, ["chunked"]));
+    let has_coding = codings().next().is_some();
+    let is_dropped = |name: &&HeaderName| match **name {
+        CONNECTION | TE | PROXY_AUTHENTICATE | PROXY_AUTHORIZATION => true,
+        UPGRADE => !is_upgrade,
+        TRANSFER_ENCODING => is_only_chunked,
+        // With two lengths, the next hop might believe the other one.
+        CONTENT_LENGTH => has_coding,
+        _ => {
+            matches!(name.as_str(), "keep-alive" | "proxy-connection")
+                || (lists_names && is_listed(name))
+        }
+    };
+    let dropped: Vec<HeaderName> = headers.keys().filter(is_dropped).cloned().collect();
+    for name in dropped {
+        headers.remove(name);
+    }
+    if is_upgrade {
+        headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
+    }
+}
+
+/// HTTP/2 may split them, and HTTP/1.1 allows only one.
+fn join_cookies(headers: &mut HeaderMap) {
+    let cookies: Vec<&[u8]> = headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect();
+    if cookies.len() > 1
+        && let Ok(joined) = HeaderValue::from_bytes(&cookies.join(&b"; "[..]))
+    {
+        headers.insert(COOKIE, joined);
+    }
+}
+
+fn has_token(headers: &HeaderMap, name: &HeaderName, wanted: &str) -> bool {
+    tokens(headers, name).any(|token| is_any(token, [wanted]))
+}
+
+fn tokens<'a>(
+    headers: &'a HeaderMap,
+    name: &HeaderName,
+) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+    let lists = headers.get_all(name).into_iter();
+    lists.flat_map(|list| list.as_bytes().split(|&byte| byte == b',')).map(<[u8]>::trim_ascii)
+}
+
+fn is_any<const N: usize>(token: &[u8], words: [&str; N]) -> bool {
+    words.iter().any(|word| token.eq_ignore_ascii_case(word.as_bytes()))
+}

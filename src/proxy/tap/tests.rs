@@ -1,0 +1,1 @@
+pub(super) fn panic_at_mark(_: &[u8]) {}

@@ -1,0 +1,122 @@
+//! Loads certificates for both sides. An upstream is always verified.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use rustls::crypto::{CryptoProvider, ring};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::WebPkiClientVerifier;
+use rustls::{
+    ClientConfig, ConfigBuilder, ConfigSide, InconsistentKeys, RootCertStore, ServerConfig,
+    WantsVerifier, WantsVersions,
+};
+use tokio_rustls::TlsAcceptor;
+
+use crate::config::{Error, Identity, Placed, Tls, Upstream};
+
+pub(super) const HTTP1: &[u8] = b"http/1.1";
+pub(super) const HTTP2: &[u8] = b"h2";
+
+pub(super) fn acceptor(tls: &Tls) -> Result<TlsAcceptor, Error> {
+    let clients = match &tls.client_ca {
+        None => WebPkiClientVerifier::no_client_auth(),
+        Some(file) => {
+            (WebPkiClientVerifier::builder_with_provider(roots(file)?.into(), provider()).build())
+                .map_err(|error| problem(file, error))?
+        }
+    };
+    let builder = with_versions(ServerConfig::builder_with_provider(provider()))
+        .with_client_cert_verifier(clients);
+    let mut config =
+        with_identity(&tls.identity, |chain, key| builder.with_single_cert(chain, key))?;
+    config.alpn_protocols = vec![HTTP2.into(), HTTP1.into()];
+    Ok(Arc::new(config).into())
+}
+
+pub(super) fn client(upstream: &Upstream) -> Result<ClientConfig, Error> {
+    let roots = match &upstream.ca_file {
+        Some(file) => roots(file)?,
+        None => system_roots().ok_or_else(|| {
+            let fix = "install the package ca-certificates, or set ca_file";
+            upstream.origin.place.error(format!("this system has no root certificates; {fix}"))
+        })?,
+    };
+    let builder = with_versions(ClientConfig::builder_with_provider(provider()))
+        .with_root_certificates(roots);
+    match &upstream.identity {
+        Some(identity) => {
+            with_identity(identity, |chain, key| builder.with_client_auth_cert(chain, key))
+        }
+        None => Ok(builder.with_no_client_auth()),
+    }
+}
+
+fn provider() -> Arc<CryptoProvider> {
+    ring::default_provider().into()
+}
+
+fn with_versions<S: ConfigSide>(
+    builder: ConfigBuilder<S, WantsVersions>,
+) -> ConfigBuilder<S, WantsVerifier> {
+    builder
+        .with_safe_default_protocol_versions()
+        .expect("ring has cipher suites for TLS 1.2 and 1.3")
+}
+
+fn with_identity<T>(
+    Identity { cert, key }: &Identity,
+    build: impl FnOnce(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>) -> Result<T, rustls::Error>,
+) -> Result<T, Error> {
+    let chain = certificates(cert)?;
+    let private = PrivateKeyDer::from_pem_slice(&read(key)?).map_err(|_| {
+        problem(key, "it holds no private key; give a PEM file without a passphrase")
+    })?;
+    build(chain, private).map_err(|error| match error {
+        rustls::Error::InconsistentKeys(InconsistentKeys::KeyMismatch) => problem(
+            key,
+            format!("it is not the key of {}; give the matching one", cert.value.display()),
+        ),
+        rustls::Error::InvalidCertificate(_) => {
+            problem(cert, format!("{error}; give an X.509 v3 certificate"))
+        }
+        error => {
+            problem(key, format!("{error}; give an RSA, ECDSA P-256 or P-384, or Ed25519 key"))
+        }
+    })
+}
+
+fn roots(file: &Placed<PathBuf>) -> Result<RootCertStore, Error> {
+    let mut roots = RootCertStore::empty();
+    match roots.add_parsable_certificates(certificates(file)?) {
+        (0, _) => Err(problem(file, "none of its certificates is valid; give the authority's")),
+        _ => Ok(roots),
+    }
+}
+
+fn system_roots() -> Option<RootCertStore> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    (!roots.is_empty()).then_some(roots)
+}
+
+fn certificates(file: &Placed<PathBuf>) -> Result<Vec<CertificateDer<'static>>, Error> {
+    let all: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&read(file)?).collect();
+    let all = all.ok().filter(|all| !all.is_empty());
+    all.ok_or_else(|| problem(file, "it holds no certificate; give a PEM file (BEGIN CERTIFICATE)"))
+}
+
+fn read(file: &Placed<PathBuf>) -> Result<Vec<u8>, Error> {
+    let mut bytes = Vec::new();
+    (File::open(&file.value).and_then(|opened| opened.take(MAX_FILE).read_to_end(&mut bytes)))
+        .map_err(|error| problem(file, format!("{error}; check the path and its permissions")))?;
+    Ok(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes).into())
+}
+
+fn problem(file: &Placed<PathBuf>, problem: impl std::fmt::Display) -> Error {
+    file.place.error(format!("{}: {problem}", file.value.display()))
+}
+
+const MAX_FILE: u64 = 16 << 20;
