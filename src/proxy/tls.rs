@@ -54,6 +54,7 @@ pub(super) fn client(upstream: &Upstream) -> Result<ClientConfig, Error> {
     }
 }
 
+#[expect(deprecated, reason = "ring has no post-quantum key exchange, and is far smaller than aws-lc")]
 fn provider() -> Arc<CryptoProvider> {
     ring::default_provider().into()
 }
