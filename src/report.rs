@@ -32,8 +32,7 @@ pub fn run(args: Args) -> Result<(), String> {
     let (classes, hardware) =
         config::for_report(args.config.as_deref(), &args.slo).map_err(|error| error.to_string())?;
     let judges_again = args.config.is_some() || !args.slo.is_empty();
-    let log = Log::read(&args, judges_again.then_some(&classes))
-        .map_err(|error| text::printable(&error).into_owned())?;
+    let log = Log::read(&args, judges_again.then_some(&classes))?;
     let report = Report::new(log, &args, &hardware);
 
     let printed = print(&report, args.format);
