@@ -7,12 +7,12 @@ use crate::record::{Count, TokenSource};
 use crate::wire::{MAX_CHOICES, Request, Usage};
 
 impl Answer {
-    pub(in crate::meter) fn has_input_count(&self) -> bool {
+    pub fn has_input_count(&self) -> bool {
         self.tally.usage.input().or_else(|| self.choices.first()?.tally.usage.input()).is_some()
     }
 
     /// The reported input, and its cached part.
-    pub(in crate::meter) fn input(&self, request: &Request) -> Option<(u64, Option<u64>)> {
+    pub fn input(&self, request: &Request) -> Option<(u64, Option<u64>)> {
         if let Some(input) = self.tally.usage.input() {
             return Some((input, self.tally.usage.cached()));
         }
@@ -30,7 +30,7 @@ impl Answer {
     }
 
     /// The server's count where it covers all the output, and else an estimate that builds on it.
-    pub(in crate::meter) fn output(&self, streamed: bool) -> Count {
+    pub fn output(&self, streamed: bool) -> Count {
         let tallies = || self.choices.iter().map(|choice| &choice.tally);
         let mut counted = tallies().filter(|tally| tally.usage.output().is_some());
         match (counted.next(), counted.next()) {
@@ -49,7 +49,7 @@ impl Answer {
         }
     }
 
-    pub(in crate::meter) fn reasoning(&self) -> Option<u64> {
+    pub fn reasoning(&self) -> Option<u64> {
         self.tally
             .usage
             .reasoning()
@@ -57,7 +57,7 @@ impl Answer {
     }
 
     /// The time from each choice's first output to its last, shared among the tokens after the first.
-    pub(in crate::meter) fn tpot(&self, output: Count) -> Option<Duration> {
+    pub fn tpot(&self, output: Count) -> Option<Duration> {
         let (mut span, mut spent, mut has_gap, mut has_count) = (Duration::ZERO, 0, false, false);
         for choice in &self.choices {
             let Some((first, last)) = choice.outputs else { continue };

@@ -1,0 +1,50 @@
+//! The JSON pass reads the same however a document is cut, and takes whatever serde_json takes.
+
+#![no_main]
+
+use tokentap_fuzz::however_cut;
+use tokentap_fuzz::parsers::json::Shape::{self, Array, Either, Group, List, Object, Raw, Text};
+use tokentap_fuzz::parsers::json::{Parser, Value, Visitor};
+
+static SHAPE: Shape<char> = Either(&[
+    Text('s'),
+    Array(&Raw('a')),
+    Object(&[
+        ("v", Shape::Value('v')),
+        ("t", Text('t')),
+        ("g", Group('g', &[("l", List('l', &Either(&[Raw('r'), Shape::Value('w')])))])),
+    ]),
+]);
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let [cut, document @ ..] = input else { return };
+    // Only the byte after it ends a bare number.
+    let (visits, is_done) = however_cut(&[document, b" "].concat(), *cut, |mut pieces| {
+        let (mut parser, mut visits) = (Parser::new(&SHAPE), Visits::default());
+        let result = pieces.try_for_each(|mut piece| parser.feed(&mut piece, &mut visits));
+        (visits, result.map(|()| parser.is_done()))
+    });
+    if let Ok(value) = serde_json::from_slice::<serde_json::Value>(document) {
+        assert_eq!(is_done, Ok(true));
+        if let Some(text) = value.as_str() {
+            assert_eq!(visits.0, format!("{text}<s>").as_bytes());
+        }
+    }
+});
+
+#[derive(Debug, Default, PartialEq)]
+struct Visits(Vec<u8>);
+
+impl Visitor<char> for Visits {
+    fn value(&mut self, field: char, value: Value<'_>) {
+        self.0.extend_from_slice(format!("<{field}={value:?}>").as_bytes());
+    }
+
+    fn text(&mut self, _: char, piece: &[u8]) {
+        self.0.extend_from_slice(piece);
+    }
+
+    fn end(&mut self, field: char) {
+        self.0.extend_from_slice(format!("<{field}>").as_bytes());
+    }
+}
