@@ -198,13 +198,33 @@ def latency() -> list[Panel]:
             "choose one class to compare like with like.",
             percentiles(REQUESTS, TTFT),
             threshold("ttft"),
-        ),
+        ).span(12),
         limited(
             "Time per output token",
             "Each completed stream's mean time between tokens. A percentile above a dashed "
             "threshold means slow tokens.",
             percentiles(REQUESTS, TPOT),
             threshold("tpot"),
+        ).span(12),
+        spread(
+            "Spread of time to first token",
+            "Colour is requests a second. Two bands are two kinds of request, such as cached and "
+            "uncached prompts.",
+            REQUESTS,
+            TTFT,
+        ).span(12),
+        spread(
+            "Spread of time per output token",
+            "Colour is requests a second. The band rises as the server's batch fills.",
+            REQUESTS,
+            TPOT,
+        ).span(12),
+        lines(
+            "Time to first answer",
+            "Until the first token that is not reasoning. Far above the time to first token, it "
+            "is users waiting while the model thinks.",
+            "s",
+            percentiles(REQUESTS, "tokentap_time_to_first_answer_seconds"),
         ),
         lines(
             "Gap between chunks",
@@ -212,19 +232,6 @@ def latency() -> list[Panel]:
             "stutter.",
             "s",
             percentiles(REQUESTS, "tokentap_chunk_gap_seconds"),
-        ),
-        spread(
-            "Spread of time to first token",
-            "Colour is requests a second. Two bands are two kinds of request, such as cached and "
-            "uncached prompts.",
-            REQUESTS,
-            TTFT,
-        ),
-        spread(
-            "Spread of time per output token",
-            "Colour is requests a second. The band rises as the server's batch fills.",
-            REQUESTS,
-            TPOT,
         ),
         lines(
             "Duration",

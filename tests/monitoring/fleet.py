@@ -11,7 +11,7 @@ from urllib.request import urlopen
 import yaml
 
 from project import CONFIG, RULES, TOKENTAP
-from servers import PATIENCE, Servers, free_port, wait_for
+from servers import PATIENCE, Servers, free_port
 from upstream import Upstream, Webhook
 
 JOB = "inference/tokentap"
@@ -69,10 +69,11 @@ class Tap(NamedTuple):
 class Fleet:
     def __init__(self, servers: Servers):
         self.servers = servers
+        self.wait_for = servers.wait_for
         self.webhook = servers.enter_context(Webhook())
         self.taps = [self.start_tap(f"tap{n}", costs) for n, costs in enumerate(COSTS)]
         self.prometheus = self.start_prometheus(self.start_alertmanager())
-        wait_for("a scrape of every tap", lambda: len(self.query("tokentap_build_info")) == 3)
+        self.wait_for("a scrape of every tap", lambda: len(self.query("tokentap_build_info")) == 3)
 
     def start_tap(self, name, costs):
         upstream = self.servers.enter_context(Upstream())
@@ -81,7 +82,7 @@ class Fleet:
 
         def address(words):
             line = re.compile(rf"{words} http://([\d.:]+)\s")
-            return wait_for(name, lambda: line.search(self.servers.log(name)))[1]
+            return self.wait_for(name, lambda: line.search(self.servers.log(name)))[1]
 
         return Tap(address("listening on"), address("admin on"), upstream)
 
@@ -95,7 +96,7 @@ class Fleet:
             *(f"--web.listen-address={address}", "--cluster.listen-address="),
             "--storage.path=alerts",
         )
-        wait_for("Alertmanager", lambda: urlopen(f"http://{address}/-/ready").read())
+        self.wait_for("Alertmanager", lambda: urlopen(f"http://{address}/-/ready").read())
         return address
 
     def start_prometheus(self, alertmanager):
@@ -131,9 +132,9 @@ class Fleet:
 
     def scraped(self, ended):
         """Waits until Prometheus knows of this many requests, and a later scrape of every tap."""
-        wait_for("the counts", lambda: self.query(f"sum(tokentap_requests_total) == {ended}"))
+        self.wait_for("the counts", lambda: self.query(f"sum(tokentap_requests_total) == {ended}"))
         later = f"count(timestamp(tokentap_build_info) > {time.time() + SCRAPE}) == 3"
-        wait_for("another scrape", lambda: self.query(later))
+        self.wait_for("another scrape", lambda: self.query(later))
 
 
 def shorten(text):

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from project import CONFIG, ROOT, TOKENTAP, run
-from servers import Servers, wait_for
+from servers import Servers
 
 UNIT = (CONFIG / "systemd/tokentap.service").read_text()
 
@@ -59,9 +59,11 @@ def test_compose_has_prometheus_scrape_the_demo(services, tmp_path):
 
     with Servers(tmp_path) as servers:
         servers.start("demo", TOKENTAP, *command, "127.0.0.1:0")
-        admin = wait_for("the demo", lambda: re.search(r"admin on (\S+)", servers.log("demo")))[1]
+        admin = servers.wait_for(
+            "the demo", lambda: re.search(r"admin on (\S+)", servers.log("demo"))
+        )[1]
         good = re.compile(rb'^tokentap_slo_verdicts_total\{.*verdict="good".*\} [1-9]', re.M)
-        wait_for("a good request", lambda: good.search(urlopen(f"{admin}/metrics").read()))
+        servers.wait_for("a good request", lambda: good.search(urlopen(f"{admin}/metrics").read()))
 
 
 def test_compose_provisions_grafana(services):

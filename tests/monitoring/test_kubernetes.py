@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from project import CONFIG, ROOT, RULES, kustomize, run
-from servers import Servers, free_port, wait_for
+from servers import Servers, free_port
 
 pytestmark = pytest.mark.xdist_group("cluster")
 
@@ -77,7 +77,7 @@ def create(tmp_path_factory):
             # No controller is there to make the default account.
             "--disable-admission-plugins=ServiceAccount",
         )
-        wait_for("the API server", ready)
+        servers.wait_for("the API server", ready)
         yield create
 
 

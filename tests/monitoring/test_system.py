@@ -10,7 +10,7 @@ import pytest
 
 from fleet import Fleet
 from project import CONFIG, DASHBOARDS, RULES, kustomize, panels, run
-from servers import Servers, wait_for
+from servers import Servers
 from upstream import CACHED, INPUT, OUTPUT, TTFT
 
 pytestmark = pytest.mark.xdist_group("fleet")
@@ -46,7 +46,7 @@ class Measured:
         )
         fleet.scraped(12 + len(self.took))
         # The longer the stretch, the less Prometheus extrapolates.
-        wait_for("a stretch of 12 s", lambda: time.time() > start + 12)
+        fleet.wait_for("a stretch of 12 s", lambda: time.time() > start + 12)
         self.end = round(time.time(), 3)
         self.seconds = round(self.end - start, 3)
         self.window = f"{self.seconds * 1000:.0f}ms"
@@ -161,7 +161,7 @@ def test_the_overview_shows_the_truth(measured):
         assert shown(table)[f"{row} Attainment %"] == measured.about(100 * truth)
     assert shown("By tenant", tenant_label="unset")["Attainment %"] == measured.about(3600 / 44)
 
-    # A percentile is known only to its bucket, and no edge is over 2.5 times the one before.
+    # A percentile is known only to its bucket, and neighbouring edges here are within 2.5 times.
     ttft = shown("Time to first token", slo="chat")
     assert TTFT / 2.5 <= ttft["p50"] <= ttft["p99"] <= 2.5 * max(measured.took)
     assert ttft["chat threshold"] == 60
@@ -231,10 +231,12 @@ def test_a_hung_upstream_pages_and_its_recovery_resolves_the_page(measured):
     with ThreadPoolExecutor(20) as pool:
         try:
             asked = [pool.submit(hung.ask, *SLOW) for _ in range(20)]
-            burns = wait_for(
+            burns = fleet.wait_for(
                 "the burn's page", lambda: pages("TokentapBudgetBurningFast", "firing")
             )
-            hangs = wait_for("the hang's page", lambda: pages("TokentapUpstreamHung", "firing"))
+            hangs = fleet.wait_for(
+                "the hang's page", lambda: pages("TokentapUpstreamHung", "firing")
+            )
             assert not any(request.done() for request in asked)
         finally:
             hung.upstream.working.set()
@@ -247,6 +249,6 @@ def test_a_hung_upstream_pages_and_its_recovery_resolves_the_page(measured):
     assert hangs[0]["annotations"]["description"].startswith(
         f"20 requests wait for vllm behind {hung.instance}"
     )
-    wait_for("the all-clear", lambda: pages("TokentapUpstreamHung", "resolved"))
+    fleet.wait_for("the all-clear", lambda: pages("TokentapUpstreamHung", "resolved"))
     rules = [rule for group in fleet.api("rules")["groups"] for rule in group["rules"]]
     assert {rule["health"] for rule in rules} == {"ok"}
