@@ -1,1 +1,403 @@
+use std::collections::BTreeSet;
+use std::fs;
 
+use super::*;
+use crate::slo::{Objectives, Preset};
+
+const UPSTREAM: &str = "[[upstream]]\nname = \"a\"\nurl = \"http://127.0.0.1:1\"\n";
+
+impl Config {
+    /// The file `top`, one upstream named `a`, and `tables`.
+    pub fn of(top: &str, tables: &str) -> Self {
+        read(&format!("{top}\n{UPSTREAM}{tables}"), &Flags::default()).unwrap()
+    }
+}
+
+fn read(text: &str, flags: &Flags) -> Result<Config, String> {
+    load(text.as_bytes(), flags)
+}
+
+fn load(bytes: &[u8], flags: &Flags) -> Result<Config, String> {
+    Ok(Config::read(&Source::new(Path::new("dir/t.toml"), bytes)?, flags)?)
+}
+
+fn objectives(config: &Config, class: &str) -> Objectives {
+    config.classes.named(class).unwrap().objectives
+}
+
+fn ms(milliseconds: u64) -> Option<Duration> {
+    Some(Duration::from_millis(milliseconds))
+}
+
+fn project_file(path: &str) -> String {
+    fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join(path)).unwrap()
+}
+
+#[test]
+fn one_flag_is_a_whole_configuration() {
+    let flags = Flags { upstream: Some("http://127.0.0.1:8000".into()), ..Flags::default() };
+    let config = Config::load(&flags).unwrap();
+    assert_eq!(
+        [config.listen, config.admin_listen].map(|at| at.to_string()),
+        ["127.0.0.1:8400", "127.0.0.1:8401"]
+    );
+    let [upstream] = &config.upstreams[..] else { panic!() };
+    assert_eq!(
+        (&*upstream.name, upstream.connect_timeout, upstream.head_timeout),
+        ("default", ms(5000), None)
+    );
+    assert_eq!(objectives(&config, "default"), Preset::MlperfServer.objectives());
+    assert_eq!(
+        config.windows.iter().map(|window| &*window.label).collect::<Vec<_>>(),
+        ["10s", "1m", "5m"]
+    );
+    assert_eq!(
+        (config.threads, config.labels.max_models, config.labels.max_header_sets),
+        (1, 20, 500)
+    );
+    assert_eq!(
+        config.limits,
+        Limits { max_connections: 20_000, head_size: 32_768, client_timeout: ms(120_000) }
+    );
+    assert_eq!((config.shutdown.delay, Some(config.shutdown.drain)), (Duration::ZERO, ms(25_000)));
+    assert!(config.notices.is_empty() && config.request_log.is_none() && config.tls.is_none());
+}
+
+#[test]
+fn an_error_has_the_line_the_key_and_the_fix() {
+    let class = |line: &str| format!("[[slo]]\nname = \"s\"\n{line}");
+    for (tail, expected) in [
+        (class("ttfb = \"1s\""), "6: slo.ttfb: unknown key; did you mean `ttft`?"),
+        (
+            class("ttft = 500"),
+            "6: slo.ttft: a duration needs a unit: \"500ms\" or \"500s\", or \"off\"",
+        ),
+        (
+            class("tpot = \"0s\""),
+            "6: slo.tpot: write a duration that is more than zero, or \"off\"",
+        ),
+        (class("e2e = \"-1s\""), "6: slo.e2e: \"-1s\" is no duration"),
+        (class("e2e = \"99999h\""), "6: slo.e2e: \"99999h\" is more than a year"),
+        (class("ttft = 2s"), "6: ttft: invalid TOML"),
+        (class("target = 99"), "6: slo.target: 99 is not between 0 and 1; write 99% as 0.99"),
+        (class("target = nan"), "6: slo.target: NaN is not between 0 and 1"),
+        (class("target = \"0.9\""), "6: slo.target: write a number, without quotes"),
+        (
+            class("preset = \"mlperf_server\""),
+            "6: slo.preset: \"mlperf_server\" is unknown; did you mean \"mlperf-server\"?",
+        ),
+        (
+            class("match = { modle = \"m\" }"),
+            "6: slo.match.modle: unknown key; did you mean `model`?",
+        ),
+        (
+            class("match = { upstream = \"far\" }"),
+            "6: slo.match.upstream: \"far\" is unknown; write one of a",
+        ),
+        (
+            class("match = { operation = \"embeddings\" }"),
+            "6: slo.match.operation: \"embeddings\" is unknown; did you",
+        ),
+        (class("threads = 2"), "6: slo.threads: this key belongs at the top of the file"),
+        (class("drain = \"1s\""), "6: slo.drain: unknown key here; it belongs in `shutdown`"),
+        (class(&class("")), "7: slo.name: \"s\" is taken"),
+        (
+            "[[slo]]\nttft = \"1s\"".into(),
+            "4: slo.name: it is missing; add a line such as name = \"chat\"",
+        ),
+        (
+            "[[slo]]\nname = \"default\"\nmatch = {}".into(),
+            "6: slo.match: the default class takes what matches no other",
+        ),
+        ("[slo]\nname = \"s\"".into(), "4: slo: write a table in double brackets: [[slo]]"),
+        (UPSTREAM.into(), "5: upstream.name: \"a\" is taken"),
+        ("http2 = \"yes\"".into(), "4: upstream.http2: write true or false"),
+        (
+            "ca_file = \"ca.pem\"".into(),
+            "4: upstream.ca_file: it needs a url that starts with https://",
+        ),
+        (
+            "path_prefix = \"v1\"".into(),
+            "4: upstream.path_prefix: a path starts with a slash: \"/v1\"",
+        ),
+        (
+            "accelerators = 0".into(),
+            "4: upstream.accelerators: write a number that is more than zero",
+        ),
+        (
+            "info = { gpu-type = \"x\" }".into(),
+            "4: upstream.info.gpu-type: a label's name starts with a letter",
+        ),
+        ("listen = \"127.0.0.1:8401\"".into(), "4: upstream.listen: this is the admin port"),
+        ("listen = \"8400\"".into(), "4: upstream.listen: \"8400\" is no address; write IP:PORT"),
+        (
+            "[labels]\nheaders = { outcome = \"x-a\" }".into(),
+            "5: labels.headers.outcome: the label `outcome` already has a meaning",
+        ),
+        (
+            "[labels]\nheaders = { key = \"Authorization\" }".into(),
+            "5: labels.headers.key: authorization holds a credential",
+        ),
+        (
+            "[labels]\nmax_models = -1".into(),
+            "5: labels.max_models: write a whole number from 0 to 100000",
+        ),
+        ("[buckets]\nttft = []".into(), "5: buckets.ttft: write a list of 1 to 100 items"),
+        ("[limits]\nhead_size = 32768".into(), "5: limits.head_size: write a size with its unit"),
+        ("[tls]\ncert = \"c.pem\"".into(), "4: tls.key: it is missing"),
+        (
+            "[[tokenizer]]\nsource = \"t\"\nprefer = \"x\"".into(),
+            "6: tokenizer.prefer: \"x\" is unknown; write one of usage, tokenizer",
+        ),
+    ] {
+        let error = read(&format!("{UPSTREAM}{tail}"), &Flags::default()).unwrap_err();
+        assert!(
+            error.starts_with(&format!("dir/t.toml:{expected}")) && !error.contains('\n'),
+            "{error}"
+        );
+    }
+    for (top, expected) in [
+        ("windows = [\"1m\", \"1m\"]", ":1: windows: \"1m\" is there twice"),
+        ("windows = [\"10ms\"]", ":1: windows: a window lasts at least \"1s\""),
+        (
+            "admin_listen = \"127.0.0.1:8400\"",
+            ":1: admin_listen: 127.0.0.1:8400 is also the address for traffic",
+        ),
+        ("", ": there is no upstream; give --upstream"),
+    ] {
+        let upstream = if top.is_empty() { "" } else { UPSTREAM };
+        let error = read(&format!("{top}\n{upstream}"), &Flags::default()).unwrap_err();
+        assert!(error.starts_with(&format!("dir/t.toml{expected}")), "{error}");
+    }
+}
+
+#[test]
+fn an_upstream_is_an_origin() {
+    for (url, expected) in [
+        ("http://host", Ok(("http://host", "host", 80))),
+        ("HTTPS://host/", Ok(("https://host", "host", 443))),
+        ("http://[::1]:8000/v1/", Ok(("http://[::1]:8000", "::1", 8000))),
+        ("host:8000", Err("the URL has no scheme; write http://host:8000")),
+        ("ftp://host", Err("the scheme must be http or https: http://host")),
+        (
+            "http://host/api",
+            Err("paths pass unchanged, so write http://host and give /api to the clients"),
+        ),
+        (
+            "http://host:99999",
+            Err("\"http://host:99999\" is no URL; write one such as http://127.0.0.1:8000"),
+        ),
+        (
+            "http://me:secret@host",
+            Err("write the URL without a user, password or query; clients send their own"),
+        ),
+    ] {
+        let origin = Origin::parse(url)
+            .map(|origin| (origin.to_string(), origin.host().to_owned(), origin.port()));
+        assert_eq!(
+            origin,
+            expected.map(|(url, host, port)| (url.into(), host.into(), port)).map_err(String::from)
+        );
+    }
+    let flagged = |url: &str| read("", &Flags { upstream: Some(url.into()), ..Flags::default() });
+    assert!(
+        flagged("http://host/v1").unwrap().notices[0]
+            .starts_with("--upstream: using http://host without /v1")
+    );
+    assert!(flagged("http://localhost:8400").unwrap_err().contains("the tap's own address"));
+}
+
+#[test]
+fn a_class_builds_on_its_preset_and_a_tpot_brings_a_max_gap() {
+    let none = Objectives::default();
+    let interactive = Objectives { ttft: ms(500), tpot: ms(30), max_gap: ms(10_000), ..none };
+    for (lines, expected) in [
+        ("", none),
+        ("preset = \"mlperf-interactive\"", interactive),
+        (
+            "preset = \"mlperf-interactive\"\nttft = \"1m 30s\"",
+            Objectives { ttft: ms(90_000), ..interactive },
+        ),
+        ("preset = \"mlperf-interactive\"\ntpot = \"off\"", Objectives { ttft: ms(500), ..none }),
+        ("tpot = \"0.05s\"", Objectives { tpot: ms(50), max_gap: ms(10_000), ..none }),
+        ("tpot = \"50ms\"\nmax_gap = \"off\"", Objectives { tpot: ms(50), ..none }),
+        (
+            "e2e = \"2s\"\nttft_per_1k_input_tokens = \"9ms\"",
+            Objectives { e2e: ms(2000), ttft_per_1k_input_tokens: ms(9), ..none },
+        ),
+    ] {
+        for name in ["default", "s"] {
+            let config = Config::of("", &format!("[[slo]]\nname = \"{name}\"\n{lines}"));
+            assert_eq!(objectives(&config, name), expected, "{lines}");
+        }
+    }
+}
+
+#[test]
+fn flags_win_over_the_file() {
+    let file = format!(
+        "listen = \"127.0.0.1:1000\"\nrequest_log = \"log\"\nthreads = 3\n{UPSTREAM}http2 = true\n\
+         [[slo]]\nname = \"default\"\nttft = \"1s\"\ne2e = \"9s\"\ntarget = 0.9\n\
+         [[tokenizer]]\nmodel = \"*\"\nsource = \"all\"\nprefer = \"tokenizer\"\n\
+         [[tokenizer]]\nmodel = \"m\"\nsource = \"one\"\n"
+    );
+    let config = read(&file, &Flags::default()).unwrap();
+    assert_eq!((config.listen.port(), config.threads), (1000, 3));
+    assert_eq!(config.request_log.unwrap().value, LogTarget::File("dir/log".into()));
+
+    let mut flags = Flags {
+        upstream: Some("http://other".into()),
+        listen: Some(([127, 0, 0, 1], 2000).into()),
+        tokenizer: Some("flag".into()),
+        request_log: Some(LogTarget::Stdout),
+        threads: Some(2),
+        slo: SloFlags { slo_tpot: Some(ms(7)), ..SloFlags::default() },
+        ..Flags::default()
+    };
+    let config = read(&file, &flags).unwrap();
+    assert_eq!((config.listen.port(), config.threads), (2000, 2));
+    let [upstream] = &config.upstreams[..] else { panic!() };
+    assert_eq!(
+        (&*upstream.name, upstream.origin.value.host(), upstream.http2),
+        ("a", "other", true)
+    );
+    let tokenizers: Vec<_> =
+        config.tokenizers.iter().map(|entry| (&*entry.source.value, entry.is_preferred)).collect();
+    assert_eq!(tokenizers, [("one", false), ("flag", true)]);
+    let expected = Objectives {
+        ttft: ms(1000),
+        tpot: ms(7),
+        max_gap: ms(10_000),
+        e2e: ms(9000),
+        ..Objectives::default()
+    };
+    assert_eq!(objectives(&config, "default"), expected);
+    assert_eq!(config.request_log.unwrap().value, LogTarget::Stdout);
+
+    flags.slo = SloFlags { slo_preset: Some(Preset::Offline), ..SloFlags::default() };
+    let default = read(&file, &flags).unwrap().classes.named("default").unwrap().clone();
+    assert_eq!((default.objectives, default.target), (Objectives::default(), 0.9));
+}
+
+#[test]
+fn what_can_get_no_request_is_noticed() {
+    let config = Config::of(
+        "",
+        &format!(
+            "{}[[slo]]\nname = \"x\"\n[[slo]]\nname = \"y\"",
+            UPSTREAM.replace("\"a\"", "\"b\"")
+        ),
+    );
+    assert_eq!(
+        config.notices,
+        [
+            "dir/t.toml:6: upstream.name: \"b\" gets no request, since \"a\" before it takes all",
+            "dir/t.toml:11: slo.name: \"y\" gets no request, since \"x\" before it matches all",
+        ]
+    );
+}
+
+#[test]
+fn a_reload_keeps_what_is_fixed_and_names_it() {
+    let running = Config::of("", "[labels]\nheaders = { tenant = \"x-a\" }");
+    let mut new = Config::of("", "[labels]\nheaders = { tenant = \"x-b\" }\nmax_models = 5");
+    assert!(new.keep_fixed(&running).is_empty());
+    assert_eq!((new.labels.headers[0].1.as_str(), new.labels.max_models), ("x-b", 5));
+
+    let top =
+        "listen = \"127.0.0.1:2\"\nadmin_listen = \"127.0.0.1:3\"\nthreads = 2\nwindows = [\"1h\"]";
+    let mut new = Config::of(top, "listen = \"127.0.0.1:4\"\n[buckets]\ntokens = [1]");
+    let keys = [
+        "listen",
+        "admin_listen",
+        "upstream.listen",
+        "threads",
+        "windows",
+        "buckets",
+        "labels.headers",
+    ];
+    assert_eq!(new.keep_fixed(&running), keys);
+    assert!(new.keep_fixed(&running).is_empty());
+    assert_eq!((new.upstreams[0].listen, new.labels.headers.len()), (None, 1));
+}
+
+#[test]
+fn the_examples_load_the_same_however_they_are_saved() {
+    for example in ["config/minimal.toml", "config/classes.toml", "config/full.toml"] {
+        let text = project_file(example);
+        // Blank lines move the places, which are no part of the meaning.
+        let meaning = |bytes: &[u8]| {
+            let shown = format!("{:?}", load(bytes, &Flags::default()).unwrap());
+            let parts =
+                shown.split("t.toml:").map(|part| part.trim_start_matches(char::is_numeric));
+            parts.collect::<String>()
+        };
+        let utf16 =
+            |text: &str, unit: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(unit).collect();
+        let saved: [Vec<u8>; 8] = [
+            format!("\u{feff}{text}").into(),
+            text.replace('\n', "\r\n").into(),
+            text.replace('\n', "\r").into(),
+            text.replace('\n', "\n \t\n").into(),
+            text.trim_end().into(),
+            utf16(&format!("\u{feff}{text}").replace('\n', "\r\n"), u16::to_le_bytes),
+            utf16(&format!("\u{feff}{text}"), u16::to_be_bytes),
+            utf16(&text, u16::to_le_bytes),
+        ];
+        for (index, bytes) in saved.iter().enumerate() {
+            assert_eq!(meaning(bytes), meaning(text.as_bytes()), "{example}, variant {index}");
+        }
+        assert_eq!(read(&text, &Flags::default()).unwrap().notices, [""; 0]);
+    }
+    let error = |bytes: &[u8]| load(bytes, &Flags::default()).unwrap_err();
+    assert_eq!(error(b"\n# caf\xe9\n"), "dir/t.toml: line 2 is not UTF-8; save the file as UTF-8");
+    assert_eq!(
+        error(b"\xff\xfe\0\0a\0\0\0"),
+        "dir/t.toml: it is UTF-32 or broken UTF-16; save it as UTF-8"
+    );
+    assert!(error(&[b'#'; (1 << 20) + 1]).contains("larger than 1 MiB"));
+}
+
+/// Each key under its table, as `slo.match.model`. A table that has keys of its own is left out.
+fn all_keys() -> BTreeSet<String> {
+    let paths = keys::TABLES.iter().flat_map(|(table, keys)| {
+        keys.iter().map(move |key| format!("{table}.{key}").trim_start_matches('.').to_owned())
+    });
+    paths.filter(|path| keys::TABLES.iter().all(|(table, _)| table != path)).collect()
+}
+
+#[test]
+fn the_reference_has_every_key_and_no_other() {
+    let (mut table, mut documented) = (None, BTreeSet::new());
+    for line in project_file("docs/configuration.md").lines() {
+        if let Some(heading) = line.strip_prefix("## ") {
+            let named = heading
+                .strip_prefix("`[")
+                .map(|name| format!("{}.", name.trim_matches(['[', ']', '`'])));
+            table = named.or((heading == "Top level").then(String::new));
+        } else if let (Some(table), Some(row)) = (&table, line.strip_prefix("| `")) {
+            documented.insert(format!("{table}{}", row.split('`').next().unwrap()));
+        }
+    }
+    assert_eq!(documented, all_keys());
+}
+
+#[test]
+fn the_full_example_sets_every_key() {
+    fn collect(path: &str, value: &toml::de::DeValue<'_>, found: &mut BTreeSet<String>) {
+        found.insert(path.trim_start_matches('.').into());
+        for item in value.as_array().into_iter().flat_map(|items| items.iter()) {
+            collect(path, item.get_ref(), found);
+        }
+        for (key, value) in value.as_table().into_iter().flatten() {
+            collect(&format!("{path}.{}", key.get_ref()), value.get_ref(), found);
+        }
+    }
+    let (text, mut found) = (project_file("config/full.toml"), BTreeSet::new());
+    collect(
+        "",
+        &toml::de::DeValue::Table(toml::de::DeTable::parse(&text).unwrap().into_inner()),
+        &mut found,
+    );
+    assert_eq!(all_keys().difference(&found).collect::<Vec<_>>(), [""; 0]);
+}

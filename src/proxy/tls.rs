@@ -54,7 +54,10 @@ pub(super) fn client(upstream: &Upstream) -> Result<ClientConfig, Error> {
     }
 }
 
-#[expect(deprecated, reason = "ring has no post-quantum key exchange, and is far smaller than aws-lc")]
+#[expect(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, and is far smaller than aws-lc"
+)]
 fn provider() -> Arc<CryptoProvider> {
     ring::default_provider().into()
 }
