@@ -185,6 +185,6 @@ fn bind(address: SocketAddr, port: Option<SocketAddr>, setting: &str) -> Result<
     })
 }
 
-fn cannot_start(error: io::Error) -> String {
+pub fn cannot_start(error: io::Error) -> String {
     format!("cannot start: {error}; check the limits on threads and file descriptors")
 }

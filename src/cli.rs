@@ -11,7 +11,7 @@ use tracing::level_filters::LevelFilter;
 
 use crate::config::Flags;
 use crate::diagnostics::Diagnostics;
-use crate::{app, report, text};
+use crate::{app, demo, report, text};
 
 /// A transparent metering proxy for LLM inference servers.
 ///
@@ -39,6 +39,8 @@ struct Cli {
 enum Command {
     /// Validate a configuration, with its certificates and tokenizers, and bind nothing
     Check(Box<Flags>),
+    /// Watch the proxy meter a simulated server under rising load; needs no model or GPU
+    Demo(Box<demo::Args>),
     /// Statistics, capacity and cost from request logs
     Report(Box<report::Args>),
     /// Print a completion script for a shell
@@ -75,6 +77,11 @@ fn run(cli: Cli) -> Result<(), String> {
         }
         Some(Command::Check(flags)) => {
             app::check(&flags).map(|said| print(format!("{said}\n").as_bytes()))
+        }
+        Some(Command::Demo(args)) => {
+            let _diagnostics =
+                Diagnostics::start(LevelFilter::WARN).map_err(|error| error.to_string())?;
+            demo::run(*args)
         }
         Some(Command::Report(args)) => report::run(*args),
         Some(Command::Completions { shell }) => {

@@ -24,7 +24,7 @@ pub use flags::{Flags, SloFlags};
 pub use metrics::{Buckets, Labels, Window};
 pub use source::{Error, Place, Placed};
 pub use upstream::{Origin, Upstream};
-pub use values::parse_duration;
+pub use values::{address as parse_address, parse_duration};
 
 use crate::slo::Classes;
 use section::Section;
@@ -158,7 +158,7 @@ pub enum LogTarget {
 }
 
 impl LogTarget {
-    fn new(path: &str, folder: &Path) -> Result<Self, String> {
+    pub fn new(path: &str, folder: &Path) -> Result<Self, String> {
         match path {
             "" => Err("it is empty; give a path, or - for standard output".into()),
             "-" => Ok(Self::Stdout),

@@ -8,6 +8,7 @@ mod app;
 mod budget;
 mod cli;
 mod config;
+mod demo;
 mod diagnostics;
 mod log;
 mod meter;

@@ -9,6 +9,7 @@ mod families;
 mod histogram;
 mod layout;
 mod ledger;
+mod period;
 mod process;
 mod pulse;
 mod series;
@@ -25,14 +26,15 @@ use std::time::{Duration, Instant};
 use strum::EnumCount;
 
 pub use exposition::{CONTENT_TYPE, expose, most_series};
+pub use histogram::Histogram;
 pub use layout::{Layout, Measure};
+pub use period::{Period, Reading};
 pub use pulse::{Census, TICK};
 pub use series::Subject;
 pub use snapshot::Snapshot;
 
 use crate::config::Config;
 use crate::record::{Fault, Outcome, Phase, Progress, Record};
-use histogram::Histogram;
 use store::{Account, Store};
 
 pub struct Metrics {

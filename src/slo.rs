@@ -45,6 +45,11 @@ impl Classes {
         self.listed.iter().find(|class| matches(&class.matches)).unwrap_or(&self.default)
     }
 
+    /// The class of what matches no other.
+    pub fn fallback(&self) -> &Arc<Class> {
+        &self.default
+    }
+
     pub fn named(&self, name: &str) -> Option<&Arc<Class>> {
         self.iter().find(|class| &*class.name == name)
     }

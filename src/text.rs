@@ -2,6 +2,8 @@
 
 use std::borrow::Cow;
 
+use unicode_width::UnicodeWidthStr;
+
 /// What stands in for a figure that does not exist.
 pub const ABSENT: &str = "-";
 
@@ -49,6 +51,19 @@ pub fn clipped(text: &str, limit: usize) -> Cow<'_, str> {
         None => text.into(),
         Some(_) => text.chars().take(limit.saturating_sub(1)).chain(['…']).collect(),
     }
+}
+
+/// The text after `lead`, and below itself where it is too long for a line. Each line is ended.
+pub fn wrapped(lead: &str, text: &str, width: usize) -> String {
+    let (mut lines, mut line) = (String::new(), lead.to_owned());
+    for word in printable(text).split_inclusive(' ') {
+        if line.len() > lead.len() && line.width() + word.trim_end().width() > width {
+            lines.extend([line.trim_end(), "\n"]);
+            line = " ".repeat(lead.len());
+        }
+        line.push_str(word);
+    }
+    lines + line.trim_end() + "\n"
 }
 
 /// `1,234,567`.
@@ -105,6 +120,15 @@ pub fn percent(share: f64) -> String {
         0.98..1.0 => format!("{:.2}%", share * 100.0),
         _ => format!("{:.1}%", share * 100.0),
     }
+}
+
+/// A target as it was written: `99%`, `99.995%`.
+pub fn target(share: f64) -> String {
+    format!("{}%", (share * 1e8).round() / 1e6)
+}
+
+pub fn or_absent<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
+    value.map_or(ABSENT.into(), show)
 }
 
 #[cfg(test)]

@@ -70,7 +70,7 @@ pub(super) fn head_size(text: &str) -> Result<usize, String> {
     size.ok_or("write a size with its unit, from \"1KiB\" to \"1MiB\"".into())
 }
 
-pub(super) fn address(text: &str) -> Result<SocketAddr, String> {
+pub fn address(text: &str) -> Result<SocketAddr, String> {
     // Of a name's addresses, IPv4 is the one that every client can reach.
     let address = text.to_socket_addrs().ok().and_then(|all| all.min_by_key(SocketAddr::is_ipv6));
     address.ok_or_else(|| {

@@ -28,6 +28,16 @@ impl Histogram {
         })
     }
 
+    /// The observations that came after `earlier`, which is an older state of this histogram.
+    pub(super) fn since(&self, earlier: &Self) -> Self {
+        let before = earlier.counts.iter().chain(std::iter::repeat(&0));
+        Self {
+            counts: self.counts.iter().zip(before).map(|(now, before)| now - before).collect(),
+            count: self.count - earlier.count,
+            sum: self.sum - earlier.sum,
+        }
+    }
+
     pub(super) fn observe(&mut self, edges: &[u64], value: u64) {
         self.counts.resize(edges.len() + 1, 0);
         self.counts[edges.partition_point(|&edge| edge < value)] += 1;

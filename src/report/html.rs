@@ -10,8 +10,8 @@ use std::io::{self, Write};
 use super::analysis::{Report, Upstream};
 use super::capacity::Bound;
 use super::statistics::Quantity;
-use super::wording::{self, Block, MAX_SHOWN, or_absent};
-use crate::text::{count, html, number, percent};
+use super::wording::{self, Block, MAX_SHOWN};
+use crate::text::{self, count, html, number, or_absent, percent};
 use plot::Plot;
 
 pub fn write(out: &mut impl Write, report: &Report) -> io::Result<()> {
@@ -84,7 +84,7 @@ fn tiles(out: &mut impl Write, upstream: &Upstream) -> io::Result<()> {
             tile("Capacity", &rate, "requests/s", &format!("for one replica, {bound}"))?;
         }
     }
-    let target = format!("target {}", or_absent(upstream.target, wording::target));
+    let target = format!("target {}", or_absent(upstream.target, text::target));
     tile("Attainment", &or_absent(statistics.attainment, percent), "", &target)?;
     let [goodput, throughput] =
         [statistics.goodput, statistics.throughput].map(|rates| number(rates.requests_per_second));

@@ -6,7 +6,7 @@ use unicode_width::UnicodeWidthStr;
 
 use super::analysis::Report;
 use super::wording::{self, Block, MAX_SHOWN};
-use crate::text::printable;
+use crate::text::{self, printable};
 
 pub fn write(out: &mut impl Write, report: &Report) -> io::Result<()> {
     writeln!(out, "{}", printable(&wording::input(report)))?;
@@ -58,17 +58,8 @@ fn section(
     Ok(())
 }
 
-/// The text after `lead`, and below itself where it is too long for a line.
 fn wrapped(out: &mut impl Write, lead: &str, text: &str) -> io::Result<()> {
-    let mut line = lead.to_owned();
-    for word in printable(text).split_inclusive(' ') {
-        if line.len() > lead.len() && line.width() + word.trim_end().width() > WIDTH {
-            writeln!(out, "{}", line.trim_end())?;
-            line = " ".repeat(lead.len());
-        }
-        line.push_str(word);
-    }
-    writeln!(out, "{}", line.trim_end())
+    out.write_all(text::wrapped(lead, text, WIDTH).as_bytes())
 }
 
 fn table(out: &mut impl Write, rows: &[Vec<String>]) -> io::Result<()> {

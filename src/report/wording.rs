@@ -7,7 +7,7 @@ use super::capacity::{Bound, Capacity, NoCapacity};
 use super::curve::{Level, LoadCurve};
 use super::sizing::Sizing;
 use super::statistics::{Quantity, Rates, Statistics, Summary};
-use crate::text::{self, ABSENT, count, duration, number, percent};
+use crate::text::{self, ABSENT, count, duration, number, or_absent, percent, target};
 
 pub enum Block {
     Note(String),
@@ -300,11 +300,6 @@ pub fn groups(by: &str, groups: &[Group]) -> Vec<Block> {
     [Block::Table(rows.collect())].into_iter().chain(rest).collect()
 }
 
-/// As it was written: `99%`, `99.995%`.
-pub fn target(share: f64) -> String {
-    format!("{}%", (share * 1e8).round() / 1e6)
-}
-
 pub fn group_name(group: &Group) -> &str {
     group.name.as_deref().unwrap_or("(none)")
 }
@@ -369,10 +364,6 @@ fn some(how_many: u64, noun: &str) -> String {
 
 fn cells<'a>(texts: impl IntoIterator<Item = &'a str>) -> Vec<String> {
     texts.into_iter().map(Into::into).collect()
-}
-
-pub fn or_absent<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
-    value.map_or(ABSENT.into(), show)
 }
 
 /// The most groups or classes that people are shown.

@@ -7,8 +7,7 @@ use crate::report::capacity::Bound;
 use crate::report::curve::Point;
 use crate::report::row::Row;
 use crate::report::statistics::Quantity;
-use crate::report::wording;
-use crate::text::number;
+use crate::text::{self, number};
 
 pub fn against_load(upstream: &Upstream) -> Vec<Plot> {
     let points = upstream.load_curve.levels.iter().map(|level| &level.point);
@@ -27,7 +26,7 @@ pub fn against_load(upstream: &Upstream) -> Vec<Plot> {
         marks: Marks::Dots,
     };
     let target =
-        upstream.target.map(|at| Rule { at, label: format!("target {}", wording::target(at)) });
+        upstream.target.map(|at| Rule { at, label: format!("target {}", text::target(at)) });
     let attainment: Line = ("Attainment", "good", |point| point.attainment);
     let plots = [
         frame.plot("Requests per second", Unit::Plain, &RATES, None),

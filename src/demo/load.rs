@@ -1,0 +1,59 @@
+//! The demo's clients. Like real users, they come whether or not the earlier ones were served.
+
+use std::error::Error;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use http_body_util::BodyExt;
+use hyper::Request;
+use hyper::client::conn::http1;
+use hyper::header::{CONTENT_TYPE, HOST};
+use hyper_util::rt::TokioIo;
+use serde_json::json;
+use tokio::net::TcpStream;
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, sleep_until};
+
+use super::schedule::Schedule;
+use super::server::{MODEL, PATH};
+
+pub async fn offer(tap: SocketAddr, schedule: Schedule, start: Instant) {
+    let (mut random, room) = (fastrand::Rng::with_seed(1), Arc::new(Semaphore::new(MAX_OPEN)));
+    for stage in schedule.stages() {
+        for arrival in stage.arrivals(&mut random) {
+            sleep_until(start + arrival).await;
+            // After Ctrl-Z or a laptop's sleep, what was due meanwhile must not come as one burst.
+            if (start + arrival).elapsed().as_secs() > 0 {
+                continue;
+            }
+            let Ok(place) = room.clone().try_acquire_owned() else { continue };
+            let body = json!({
+                "model": MODEL,
+                "messages": [{"role": "user", "content": "why ".repeat(random.usize(100..=700))}],
+                "max_tokens": random.u32(16..=32),
+                "stream": true,
+                "stream_options": {"include_usage": true},
+            });
+            tokio::spawn(async move {
+                // How it went is for the tap to tell.
+                _ = ask(tap, body.to_string()).await;
+                drop(place);
+            });
+        }
+    }
+}
+
+async fn ask(tap: SocketAddr, body: String) -> Result<(), Box<dyn Error + Send + Sync>> {
+    let socket = TcpStream::connect(tap).await?;
+    socket.set_nodelay(true)?;
+    let (mut sender, connection) = http1::handshake(TokioIo::new(socket)).await?;
+    tokio::spawn(connection);
+    let request =
+        Request::post(PATH).header(HOST, tap.to_string()).header(CONTENT_TYPE, "application/json");
+    let mut answer = sender.send_request(request.body(body)?).await?.into_body();
+    while answer.frame().await.transpose()?.is_some() {}
+    Ok(())
+}
+
+/// More than the server holds, so that this limit is met only if something hangs.
+const MAX_OPEN: usize = 512;

@@ -1,0 +1,164 @@
+//! OpenAI's chat API over the model of batching, in real time.
+
+use std::convert::Infallible;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use http_body_util::{BodyExt, Either, Limited};
+use hyper::body::{Body, Bytes, Frame, Incoming};
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::net::TcpListener;
+use tokio::sync::Notify;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::batching::{Engine, Job};
+
+pub async fn serve(listener: TcpListener) {
+    let server = Arc::new(Server { engine: Mutex::new(Engine::new()), has_work: Notify::new() });
+    tokio::spawn(server.clone().generate());
+    loop {
+        let Ok((socket, _)) = listener.accept().await else {
+            sleep(Duration::from_millis(50)).await;
+            continue;
+        };
+        _ = socket.set_nodelay(true);
+        let server = server.clone();
+        let service = service_fn(move |request| server.clone().answer(request));
+        tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(socket), service));
+    }
+}
+
+struct Server {
+    engine: Mutex<Engine<Client>>,
+    has_work: Notify,
+}
+
+struct Client {
+    /// Holds at most `MAX_OUTPUT_TOKENS` pieces.
+    pieces: UnboundedSender<Bytes>,
+    is_streamed: bool,
+}
+
+#[derive(Deserialize)]
+struct Chat {
+    messages: Vec<Value>,
+    #[serde(alias = "max_completion_tokens")]
+    max_tokens: Option<u32>,
+    stream: Option<bool>,
+}
+
+type Answer = Response<Either<Pieces, String>>;
+
+impl Server {
+    async fn generate(self: Arc<Self>) {
+        // Steps are timed from when the last was due, so that a busy host does not slow the model.
+        let mut due = Instant::now();
+        loop {
+            let step = self.engine().begin_step();
+            if let Some(length) = step {
+                due += length;
+                sleep_until(due).await;
+                self.engine().end_step(deliver);
+            } else {
+                self.has_work.notified().await;
+                due = Instant::now();
+            }
+        }
+    }
+
+    async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Answer, Infallible> {
+        if request.method() != Method::POST || request.uri().path() != PATH {
+            return Ok(refusal(StatusCode::NOT_FOUND, &format!("The demo has only POST {PATH}.")));
+        }
+        let body = Limited::new(request.into_body(), MAX_BODY).collect().await.ok();
+        let chat = body.and_then(|body| serde_json::from_slice::<Chat>(&body.to_bytes()).ok());
+        let Some(Chat { messages, max_tokens, stream }) = chat else {
+            return Ok(refusal(StatusCode::BAD_REQUEST, "Send JSON with messages, under 256 KiB."));
+        };
+        let contents = messages.iter().filter_map(|message| message["content"].as_str());
+        let input_tokens = contents.map(str::len).sum::<usize>().div_ceil(4) as u32;
+        let output_tokens = max_tokens.unwrap_or(24).clamp(1, MAX_OUTPUT_TOKENS);
+
+        let ((pieces, body), is_streamed) = (unbounded_channel(), stream == Some(true));
+        if !self.engine().submit(Client { pieces, is_streamed }, input_tokens, output_tokens) {
+            return Ok(refusal(StatusCode::TOO_MANY_REQUESTS, "The queue is full."));
+        }
+        self.has_work.notify_one();
+        let content_type = if is_streamed { "text/event-stream" } else { "application/json" };
+        Ok(respond(StatusCode::OK, content_type, Either::Left(Pieces(body))))
+    }
+
+    fn engine(&self) -> MutexGuard<'_, Engine<Client>> {
+        self.engine.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Sends what the job's newest token adds to its answer, and says whether the client is there.
+fn deliver(job: &Job<Client>) -> bool {
+    let Job { client, input_tokens, generated, .. } = job;
+    let end = |object: &str, field: &str, content: &str| {
+        json!({
+            "object": object,
+            "model": MODEL,
+            "choices": [{"index": 0, field: {"content": content}, "finish_reason": "length"}],
+            "usage": {"prompt_tokens": input_tokens, "completion_tokens": generated},
+        })
+    };
+    let piece = match (client.is_streamed, job.is_finished()) {
+        (true, false) => Bytes::from_static(TOKEN_EVENT.as_bytes()),
+        (true, true) => {
+            let last = end("chat.completion.chunk", "delta", "tap");
+            format!("data: {last}\n\ndata: [DONE]\n\n").into()
+        }
+        (false, false) => return !client.pieces.is_closed(),
+        (false, true) => {
+            let text = "tap ".repeat(*generated as usize);
+            end("chat.completion", "message", text.trim_end()).to_string().into()
+        }
+    };
+    client.pieces.send(piece).is_ok()
+}
+
+fn refusal(status: StatusCode, message: &str) -> Answer {
+    let body = json!({"error": {"message": message}}).to_string();
+    respond(status, "application/json", Either::Right(body))
+}
+
+fn respond(status: StatusCode, content_type: &'static str, body: Either<Pieces, String>) -> Answer {
+    let mut response = Response::new(body);
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+}
+
+struct Pieces(UnboundedReceiver<Bytes>);
+
+impl Body for Pieces {
+    type Data = Bytes;
+    type Error = Infallible;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+        self.0.poll_recv(context).map(|piece| piece.map(|piece| Ok(Frame::data(piece))))
+    }
+}
+
+pub const MODEL: &str = "simulated-8b";
+pub const PATH: &str = "/v1/chat/completions";
+const TOKEN_EVENT: &str = concat!(
+    r#"data: {"object":"chat.completion.chunk","choices":[{"index":0,"delta":{"content":"tap "}}]}"#,
+    "\n\n"
+);
+const MAX_BODY: usize = 256 << 10;
+const MAX_OUTPUT_TOKENS: u32 = 1024;
