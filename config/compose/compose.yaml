@@ -10,7 +10,6 @@ services:
     command: [demo, --admin-listen, "0.0.0.0:8401"]
     ports: ["127.0.0.1:8401:8401"]
     read_only: true
-    tmpfs: [/tmp]
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
     # Longer than the tap's drain.
