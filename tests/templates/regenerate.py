@@ -43,7 +43,7 @@ def render(template: str, request: dict[str, Any]) -> str | None:
         rendered: Any = chat_template_utils.render_jinja_template(
             [messages], chat_template=template, **options
         )
-    except Exception as error:  # noqa: BLE001 (a template can raise anything)
+    except Exception as error:
         print(f"refused: {error}".splitlines()[0], file=sys.stderr)
         return None
     return str(rendered[0][0])
