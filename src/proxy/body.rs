@@ -29,6 +29,14 @@ impl Display for Broken {
 
 impl std::error::Error for Broken {}
 
+/// Whether nothing more of `body` is to be sent on.
+///
+/// HTTP/2 may end a body in a frame of its own. Over HTTP/1.1, hyper asks for no frame beyond the
+/// stated length, and would never come to that one.
+pub(super) fn is_over(body: &Incoming, goes_to_http2: bool) -> bool {
+    body.is_end_stream() || (!goes_to_http2 && body.size_hint().exact() == Some(0))
+}
+
 /// The request's body, on its way to the upstream.
 pub(super) struct Upload {
     exchange: Rc<Exchange>,
@@ -115,7 +123,7 @@ impl Download {
             flushes: guard.parties.client.flushes(),
             chunks: is_multiplexed.then(Rc::default),
         };
-        let is_empty = body.is_end_stream();
+        let is_empty = is_over(&body, is_multiplexed);
         let mut download = Self::Flowing(Flow { guard, body, lease, sent });
         if is_empty {
             download.end(Ending::Clean);
@@ -153,7 +161,7 @@ impl Flow {
         let frame = frame.ok_or(Ending::Clean)?.map_err(|_| Ending::Broken)?;
         frame.data_ref().inspect(|data| self.guard.response_bytes(data));
         self.sent.flushes = self.guard.parties.client.flushes();
-        let is_last = frame.is_trailers() || self.body.is_end_stream();
+        let is_last = frame.is_trailers() || is_over(&self.body, self.sent.chunks.is_some());
         Poll::Ready(Ok((
             frame.map_data(|bytes| Chunk { bytes, _unsent: self.sent.chunks.clone() }),
             is_last,

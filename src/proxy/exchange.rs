@@ -17,7 +17,7 @@ use tokio::task::spawn_local;
 use tokio::time::timeout;
 
 use super::Plan;
-use super::body::Broken;
+use super::body::{Broken, is_over};
 use super::client::Client;
 use super::endpoint::Endpoint;
 use super::gate::Permit;
@@ -120,9 +120,10 @@ impl Exchange {
     ) -> Poll<Option<Result<Frame<Bytes>, Broken>>> {
         let mut state = self.state.borrow_mut();
         let (polled, is_last) = match &mut state.upload {
-            UploadState::Reading(body) => {
-                (Pin::new(&mut *body).poll_frame(cx), body.is_end_stream())
-            }
+            UploadState::Reading(body) => (
+                Pin::new(&mut *body).poll_frame(cx),
+                is_over(body, self.parties.endpoint.upstream.http2),
+            ),
             UploadState::Ended => return Poll::Ready(None),
             UploadState::Broken => return Poll::Ready(Some(Err(Broken))),
         };
