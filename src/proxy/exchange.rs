@@ -216,6 +216,8 @@ impl Exchange {
             && !matches!(ending, Ending::ClientLeft | Ending::ClientFailed(_) | Ending::Shutdown);
         if !matches!(state.upload, UploadState::Ended) {
             self.closed.throw();
+            // Already now, since a body that broke ends the connection before the reading on does.
+            self.parties.client.has_unread.set(true);
         }
         drop(state);
         match reads_on {
@@ -270,7 +272,8 @@ impl Exchange {
         let Some((key, _permit)) = state.places.take() else { return };
         if let UploadState::Reading(_) = state.upload {
             state.end_upload(UploadState::Broken, now);
-            self.parties.client.has_unread.set(true);
+        } else if let UploadState::Ended = state.upload {
+            self.parties.client.has_unread.set(false);
         }
         let worker = &self.parties.worker;
         state.tap.take().into_iter().for_each(|tap| tap.finish(&worker.proxy, now));
