@@ -48,7 +48,7 @@ pub(super) async fn forward(
     let parties = Parties { worker, client: client.clone(), kill, endpoint, plan };
     let guard = Exchange::open(parties, permit, start, body, tap);
     let Some(is_upgrade) = is_upgrade else {
-        return Ok(fail(&guard, Ending::ClientFailed("bad_target")));
+        return Ok(fail(&guard, Ending::ClientFailed("bad_request")));
     };
     if client.is_refused || !has_room {
         let mut response = fail(&guard, Ending::Overloaded);

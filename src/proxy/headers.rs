@@ -19,7 +19,7 @@ pub(super) fn host(head: &request::Parts) -> &str {
 }
 
 /// Rewrites a client's head for the upstream, and says whether it asks for an upgrade. `None` is
-/// a target without a path, as in CONNECT.
+/// a head that cannot be passed on, such as CONNECT's.
 pub(super) fn to_upstream(
     head: &mut request::Parts,
     has_body: bool,
@@ -36,6 +36,10 @@ pub(super) fn to_upstream(
     };
 
     let headers = &mut head.headers;
+    // A server that knows only a plain `chunked` would take the body for the next request.
+    if !is_only_chunked(headers) {
+        return None;
+    }
     // Java and curl offer h2c unasked. A tunnel would hide all their requests from the meter.
     let is_upgrade = head.version == Version::HTTP_11
         && has_token(headers, &CONNECTION, "upgrade")
@@ -82,13 +86,11 @@ fn drop_hop_by_hop(headers: &mut HeaderMap, is_upgrade: bool) {
     let lists_names =
         tokens(headers, &CONNECTION).any(|token| !is_any(token, ["keep-alive", "close"]));
     // hyper frames each hop itself. Any other coding is still on the body, so its name must pass.
-    let codings = || tokens(headers, &TRANSFER_ENCODING);
-    let is_only_chunked = codings().all(|coding| is_any(coding, ["chunked"]));
-    let has_coding = codings().next().is_some();
+    let has_coding = headers.contains_key(TRANSFER_ENCODING);
     let is_dropped = |name: &&HeaderName| match **name {
         CONNECTION | TE | PROXY_AUTHENTICATE | PROXY_AUTHORIZATION => true,
         UPGRADE => !is_upgrade,
-        TRANSFER_ENCODING => is_only_chunked,
+        TRANSFER_ENCODING => is_only_chunked(headers),
         // With two lengths, the next hop might believe the other one.
         CONTENT_LENGTH => has_coding,
         _ => {
@@ -103,6 +105,10 @@ fn drop_hop_by_hop(headers: &mut HeaderMap, is_upgrade: bool) {
     if is_upgrade {
         headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
     }
+}
+
+fn is_only_chunked(headers: &HeaderMap) -> bool {
+    tokens(headers, &TRANSFER_ENCODING).all(|coding| is_any(coding, ["chunked"]))
 }
 
 /// HTTP/2 may split them, and HTTP/1.1 allows only one.
