@@ -39,11 +39,11 @@ impl Handle {
 }
 
 /// Of the file, and of the certificates.
-type Fingerprints = (u64, u64);
+type Fingerprints = (Option<u64>, Option<u64>);
 
 impl Reloader {
     /// `file` is the fingerprint from before the running configuration was read.
-    pub(super) fn spawn(self, file: u64) -> io::Result<Handle> {
+    pub(super) fn spawn(self, file: Option<u64>) -> io::Result<Handle> {
         let ((sender, requests), loaded) = (sync_channel(1), (file, self.fingerprints().1));
         thread::Builder::new()
             .name("reload".into())
@@ -60,6 +60,7 @@ impl Reloader {
                 Err(RecvTimeoutError::Disconnected) => return,
                 // A file that differs between two looks is still being written.
                 Err(RecvTimeoutError::Timeout) if seen == loaded || seen != before => continue,
+                Err(RecvTimeoutError::Timeout) if seen.0.and(seen.1).is_none() => continue,
                 _ => {}
             }
             let running = self.proxy.plan.load_full();
@@ -107,15 +108,22 @@ impl Reloader {
 }
 
 /// A hash of the files' contents. What is no plain file, such as a pipe, is not read again.
-pub(super) fn fingerprint<'a>(files: impl IntoIterator<Item = &'a Path>) -> u64 {
+///
+/// `None` while traffic has taken every descriptor, which says nothing about the files.
+pub(super) fn fingerprint<'a>(files: impl IntoIterator<Item = &'a Path>) -> Option<u64> {
     let mut hasher = DefaultHasher::new();
     for path in files.into_iter().filter(|path| fs::metadata(path).is_ok_and(|file| file.is_file()))
     {
         let mut bytes = Vec::new();
-        _ = File::open(path).and_then(|file| file.take(1 << 20).read_to_end(&mut bytes));
+        let read = File::open(path).and_then(|file| file.take(1 << 20).read_to_end(&mut bytes));
+        if read
+            .is_err_and(|error| matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)))
+        {
+            return None;
+        }
         hasher.write(&bytes);
     }
-    hasher.finish()
+    Some(hasher.finish())
 }
 
 const POLL: Duration = Duration::from_millis(500);
