@@ -90,7 +90,8 @@ impl Tap {
     pub(super) fn request_end(&mut self, now: Instant) {
         self.is_uploaded = true;
         let tokenizer = self.plan.tokenizer(self.meter.request().model());
-        self.meter.request_end(tokenizer.map_or(Keep::Nothing, |(_, keep)| keep));
+        let keep = tokenizer.map_or(Keep::Nothing, |(_, keep)| keep);
+        self.guarded(Moment::default(), |meter, _| meter.request_end(keep));
         self.classify();
         self.tally.enter(self.meter.phase(), now);
     }
