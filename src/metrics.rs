@@ -85,6 +85,11 @@ impl Metrics {
         self.store().pulse(thread, lateness, self.since_epoch(now), census);
     }
 
+    /// No more ticks are due, so a last scrape must not take their absence for lag.
+    pub fn threads_ended(&self) {
+        self.store().threads_ended();
+    }
+
     /// Whether every traffic thread has ticked of late.
     pub fn is_turning(&self, now: Instant) -> bool {
         self.store().is_turning(self.since_epoch(now))

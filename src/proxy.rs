@@ -116,6 +116,7 @@ impl Proxy {
     pub fn stop(&self, threads: Vec<JoinHandle<()>>) {
         self.stage.send_replace(Stage::Stopping);
         threads.into_iter().for_each(|thread| _ = thread.join());
+        self.metrics.threads_ended();
         self.recorder.flush();
     }
 

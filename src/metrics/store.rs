@@ -214,6 +214,10 @@ impl Store {
         }
     }
 
+    pub(super) fn threads_ended(&mut self) {
+        self.pulses.clear();
+    }
+
     pub(super) fn is_turning(&self, now: Duration) -> bool {
         self.pulses.iter().all(|pulse| pulse.is_turning(now))
     }
