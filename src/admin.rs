@@ -1,38 +1,52 @@
 //! The admin port: metrics, health and the status page. It has a thread apart from traffic.
 
+mod history;
+mod status;
+
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::fs::File;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use http_body_util::Full;
 use hyper::body::{Bytes, Incoming};
-use hyper::header::{ALLOW, CONTENT_TYPE, HeaderValue};
+use hyper::header::{
+    ALLOW, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, HeaderValue,
+    X_CONTENT_TYPE_OPTIONS,
+};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
-use tokio::time::sleep;
+use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use crate::metrics::{self, Metrics};
 use crate::proxy::Proxy;
+use history::History;
 
 pub struct Admin {
     proxy: Arc<Proxy>,
     metrics: Arc<Metrics>,
     is_ready: AtomicBool,
+    history: Mutex<History>,
     /// Descriptors to give up when traffic has taken all the others.
     spares: Mutex<Vec<File>>,
 }
 
 impl Admin {
     pub fn new(proxy: Arc<Proxy>, metrics: Arc<Metrics>) -> Arc<Self> {
-        Arc::new(Self { proxy, metrics, is_ready: AtomicBool::new(true), spares: Mutex::default() })
+        Arc::new(Self {
+            proxy,
+            metrics,
+            is_ready: AtomicBool::new(true),
+            history: Mutex::default(),
+            spares: Mutex::default(),
+        })
     }
 
     /// Makes `/readyz` fail from now on.
@@ -43,6 +57,7 @@ impl Admin {
     pub async fn serve(self: Arc<Self>, listener: TcpListener) {
         let mut connections = VecDeque::<JoinHandle<()>>::new();
         self.restock();
+        tokio::spawn(self.clone().keep_history());
         loop {
             let accepted = listener.accept().await.ok().map(|(socket, _)| socket);
             let Some(socket) = accepted.or_else(|| self.accept_with_spare(&listener)) else {
@@ -56,6 +71,19 @@ impl Admin {
                 connections.pop_front().inspect(JoinHandle::abort);
             }
         }
+    }
+
+    async fn keep_history(self: Arc<Self>) {
+        let mut ticks = interval(history::INTERVAL);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            ticks.tick().await;
+            self.history().sample(&self.metrics.snapshot(Instant::now()));
+        }
+    }
+
+    fn history(&self) -> MutexGuard<'_, History> {
+        self.history.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn accept_with_spare(&self, listener: &TcpListener) -> Option<TcpStream> {
@@ -94,6 +122,13 @@ impl Admin {
         }
         let now = Instant::now();
         match request.uri().path() {
+            "/" => {
+                let (snapshot, plan) = (self.metrics.snapshot(now), self.proxy.plan.load());
+                let page = status::render(&snapshot, &self.history(), &plan.config);
+                respond(StatusCode::OK, "text/html; charset=utf-8", page)
+            }
+            "/status.css" => respond(StatusCode::OK, "text/css", status::style()),
+            "/status.js" => respond(StatusCode::OK, "text/javascript", status::SCRIPT),
             "/metrics" => {
                 let (snapshot, connections) =
                     (self.metrics.snapshot(now), self.proxy.connections());
@@ -123,7 +158,15 @@ fn respond(
 ) -> Response<Full<Bytes>> {
     let mut response = Response::new(Full::new(body.into()));
     *response.status_mut() = status;
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    for (name, value) in [
+        (CONTENT_TYPE, content_type),
+        (CACHE_CONTROL, "no-store"),
+        (CONTENT_SECURITY_POLICY, status::POLICY),
+        // Or /metrics, which holds clients' text, could be taken for a script of this origin.
+        (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+    ] {
+        response.headers_mut().insert(name, HeaderValue::from_static(value));
+    }
     response
 }
 

@@ -128,8 +128,7 @@ async fn show(
             let now = Instant::now();
             let snapshot = metrics.snapshot(now.into_std());
             let reading = Reading::new(&snapshot);
-            let upstreams = snapshot.upstreams.iter();
-            let waiting = upstreams.map(|it| it.totals.in_flight[Phase::Waiting as usize]).sum();
+            let waiting = snapshot.in_flight(Phase::Waiting);
             let row = Row::new(&reading.since(&before), waiting);
             if !is_rest {
                 screen.write(if now < end { table.draft(&row) } else { table.add(row) }).await?;

@@ -13,6 +13,7 @@ mod diagnostics;
 mod log;
 mod meter;
 mod metrics;
+mod page;
 mod proxy;
 mod queue;
 mod record;

@@ -28,8 +28,8 @@ use strum::EnumCount;
 pub use exposition::{CONTENT_TYPE, expose, most_series};
 pub use histogram::Histogram;
 pub use layout::{Layout, Measure};
-pub use period::{Period, Reading};
-pub use pulse::{Census, TICK};
+pub use period::{Activity, Period, Reading};
+pub use pulse::{Census, Open, TICK};
 pub use series::Subject;
 pub use snapshot::Snapshot;
 

@@ -49,6 +49,17 @@ fn the_simulated_server_answers_other_clients() {
 }
 
 #[test]
+fn the_status_page_shows_a_client_s_model_as_text() {
+    let demo = Demo::start();
+    demo.chat(&json!({"model": "<script>\x1b[2J", "messages": [], "max_tokens": 1}));
+    let page = demo.wait_for("/", r"<td>&lt;script&gt;\u{1b}[2J</td>");
+    assert!(page.contains("content-security-policy: default-src 'none'; script-src 'self';"));
+    assert!(!page.contains("<script>") && !page.contains('\x1b'), "{page}");
+    demo.wait_for("/status.css", "content-type: text/css");
+    demo.wait_for("/status.js", "content-type: text/javascript");
+}
+
+#[test]
 fn a_closed_pipe_ends_it_quietly() {
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);

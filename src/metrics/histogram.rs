@@ -28,6 +28,20 @@ impl Histogram {
         })
     }
 
+    /// Interpolated within its bucket, as Prometheus does, and never beyond the last edge.
+    pub fn quantile(&self, edges: &[u64], share: f64) -> Option<f64> {
+        let rank = Some(self.count as f64 * share).filter(|&rank| rank > 0.0)?;
+        let (mut floor, mut below) = (0.0, 0.0);
+        for (edge, up_to) in self.cumulative(edges) {
+            let (edge, up_to) = (edge as f64, up_to as f64);
+            if up_to >= rank {
+                return Some(floor + (edge - floor) * (rank - below) / (up_to - below));
+            }
+            (floor, below) = (edge, up_to);
+        }
+        Some(floor)
+    }
+
     /// The observations that came after `earlier`, which is an older state of this histogram.
     pub(super) fn since(&self, earlier: &Self) -> Self {
         let before = earlier.counts.iter().chain(std::iter::repeat(&0));
@@ -63,6 +77,21 @@ pub(super) fn nanoseconds(duration: Duration) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_quantile_lies_in_its_bucket_and_a_difference_forgets_the_past() {
+        let (edges, mut histogram) = ([10, 20], Histogram::default());
+        assert_eq!(histogram.quantile(&edges, 0.5), None);
+        [1, 15, 15].into_iter().for_each(|value| histogram.observe(&edges, value));
+        let earlier = histogram.clone();
+        histogram.observe(&edges, 99);
+        let quantiles = [0.125, 0.5, 0.99].map(|share| histogram.quantile(&edges, share));
+        assert_eq!(quantiles, [5.0, 15.0, 20.0].map(Some));
+        assert_eq!(
+            histogram.since(&earlier),
+            Histogram { counts: vec![0, 0, 1], count: 1, sum: 99 }
+        );
+    }
 
     #[test]
     fn an_edge_is_inclusive_and_a_merge_moves_everything() {

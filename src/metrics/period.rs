@@ -1,6 +1,7 @@
 //! What happened between two snapshots.
 
 use std::collections::HashMap;
+use std::iter::Sum;
 use std::ops::AddAssign;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,7 +9,7 @@ use std::time::Duration;
 use strum::{EnumCount, VariantArray};
 
 use super::histogram::Histogram;
-use super::series::Key;
+use super::series::{Counters, Key};
 use super::{Measure, Snapshot};
 use crate::record::{Outcome, Verdict};
 
@@ -17,41 +18,46 @@ use crate::record::{Outcome, Verdict};
 pub struct Reading {
     uptime: Duration,
     arrived: u64,
-    groups: HashMap<Arc<Key>, Activity>,
+    totals: HashMap<Series, Activity>,
 }
+
+/// Without header values for a group's histograms, and with them for a set's counters. They are
+/// kept apart because a set can expire while its group lives on.
+type Series = (Arc<Key>, Option<Arc<[String]>>);
 
 impl Reading {
     pub fn new(snapshot: &Snapshot) -> Self {
-        let mut groups = HashMap::<_, Activity>::new();
-        for group in &snapshot.groups {
-            let activity = groups.entry(group.key.clone()).or_default();
-            activity.ttft = group.totals.histograms[Measure::Ttft as usize].clone();
-            activity.tpot = group.totals.histograms[Measure::Tpot as usize].clone();
-        }
-        for set in &snapshot.sets {
-            *groups.entry(set.key.clone()).or_default() += &Activity {
-                completed: set.counters.outcomes[Outcome::Completed as usize],
-                verdicts: set.counters.verdicts,
-                ..Activity::default()
-            };
-        }
-        let arrived = snapshot.upstreams.iter().map(|upstream| upstream.totals.started).sum();
-        Self { uptime: snapshot.uptime, arrived, groups }
+        let groups = snapshot.groups.iter().map(|group| {
+            let [ttft, tpot] = [Measure::Ttft, Measure::Tpot]
+                .map(|measure| group.totals.histograms[measure as usize].clone());
+            ((group.key.clone(), None), Activity { ttft, tpot, ..Activity::default() })
+        });
+        let sets = snapshot.sets.iter().map(|set| {
+            let Counters { outcomes, output_tokens, verdicts, .. } = set.counters;
+            let completed = outcomes[Outcome::Completed as usize];
+            let totals = Activity { completed, output_tokens, verdicts, ..Activity::default() };
+            ((set.key.clone(), Some(set.values.clone())), totals)
+        });
+        let totals = groups.chain(sets).collect();
+        Self { uptime: snapshot.uptime, arrived: snapshot.started(), totals }
     }
 
     pub fn since(&self, earlier: &Self) -> Period {
-        let groups = self.groups.iter().filter_map(|(key, totals)| {
-            let activity = match earlier.groups.get_key_value(key) {
-                Some((old, before)) if Arc::ptr_eq(old, key) => totals.since(before),
-                // A series that expired and came back has a new key, and counts from 0 again.
+        let mut groups = HashMap::<_, Activity>::new();
+        for (series @ (key, _), totals) in &self.totals {
+            let activity = match earlier.totals.get_key_value(series) {
+                Some(((old, _), before)) if Arc::ptr_eq(old, key) => totals.since(before),
+                // A group that expired and came back has a new key, and counts from 0 again.
                 _ => totals.clone(),
             };
-            (!activity.is_empty()).then(|| (key.clone(), activity))
-        });
+            if !activity.is_empty() {
+                *groups.entry(key.clone()).or_default() += &activity;
+            }
+        }
         Period {
             length: self.uptime.saturating_sub(earlier.uptime),
             arrived: self.arrived.saturating_sub(earlier.arrived),
-            groups: groups.collect(),
+            groups: groups.into_iter().collect(),
         }
     }
 }
@@ -65,10 +71,20 @@ pub struct Period {
 }
 
 impl Period {
+    pub fn joined<'a>(periods: impl Iterator<Item = &'a Self>) -> Self {
+        let (mut whole, mut groups) = (Self::default(), HashMap::<_, Activity>::new());
+        for period in periods {
+            whole.length += period.length;
+            whole.arrived += period.arrived;
+            for (key, activity) in &period.groups {
+                *groups.entry(key.clone()).or_default() += activity;
+            }
+        }
+        Self { groups: groups.into_iter().collect(), ..whole }
+    }
+
     pub fn total(&self) -> Activity {
-        let mut total = Activity::default();
-        self.groups.iter().for_each(|(_, activity)| total += activity);
-        total
+        self.groups.iter().map(|(_, activity)| activity).sum()
     }
 
     pub fn per_second(&self, count: u64) -> f64 {
@@ -79,6 +95,7 @@ impl Period {
 #[derive(Clone, Debug, Default)]
 pub struct Activity {
     pub completed: u64,
+    pub output_tokens: u64,
     pub verdicts: [u64; Verdict::COUNT],
     pub ttft: Histogram,
     pub tpot: Histogram,
@@ -101,13 +118,14 @@ impl Activity {
     }
 
     fn is_empty(&self) -> bool {
-        self.completed + self.verdicts.iter().sum::<u64>() + self.ttft.count() + self.tpot.count()
-            == 0
+        let counts = [self.completed, self.output_tokens, self.ttft.count(), self.tpot.count()];
+        counts.iter().chain(&self.verdicts).all(|&count| count == 0)
     }
 
     fn since(&self, earlier: &Self) -> Self {
         Self {
             completed: self.completed.saturating_sub(earlier.completed),
+            output_tokens: self.output_tokens.saturating_sub(earlier.output_tokens),
             verdicts: std::array::from_fn(|at| {
                 self.verdicts[at].saturating_sub(earlier.verdicts[at])
             }),
@@ -120,8 +138,17 @@ impl Activity {
 impl AddAssign<&Self> for Activity {
     fn add_assign(&mut self, other: &Self) {
         self.completed += other.completed;
+        self.output_tokens += other.output_tokens;
         self.verdicts.iter_mut().zip(other.verdicts).for_each(|(count, more)| *count += more);
         self.ttft.take_from(&mut other.ttft.clone());
         self.tpot.take_from(&mut other.tpot.clone());
+    }
+}
+
+impl<'a> Sum<&'a Self> for Activity {
+    fn sum<I: Iterator<Item = &'a Self>>(activities: I) -> Self {
+        let mut total = Self::default();
+        activities.for_each(|activity| total += activity);
+        total
     }
 }

@@ -10,7 +10,7 @@ use super::Layout;
 use super::ledger::{Ledger, UpstreamTotals};
 use super::pulse::{Open, Pulse};
 use super::series::{Cap, Counters, Flow, GroupTotals, Key, Series};
-use crate::record::Fault;
+use crate::record::{Fault, Phase};
 
 pub struct Snapshot {
     pub layout: Arc<Layout>,
@@ -22,6 +22,18 @@ pub struct Snapshot {
     pub faults: [u64; Fault::COUNT],
     pub overflows: [u64; Cap::COUNT],
     pub reloads: Reloads,
+}
+
+impl Snapshot {
+    /// The metered requests of all upstreams so far.
+    pub fn started(&self) -> u64 {
+        self.upstreams.iter().map(|upstream| upstream.totals.started).sum()
+    }
+
+    /// The requests of all upstreams that are in this phase.
+    pub fn in_flight(&self, phase: Phase) -> u64 {
+        self.upstreams.iter().map(|upstream| upstream.totals.in_flight[phase as usize]).sum()
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default)]

@@ -1,9 +1,7 @@
 //! The report as one page that needs nothing else and runs no script. Every string that is not
 //! written here passes through `text::html`.
 
-mod axis;
 mod figures;
-mod plot;
 
 use std::io::{self, Write};
 
@@ -11,12 +9,12 @@ use super::analysis::{Report, Upstream};
 use super::capacity::Bound;
 use super::statistics::Quantity;
 use super::wording::{self, Block, MAX_SHOWN};
+use crate::page::{self, CAVEAT, HEAD, Plot, STYLE};
 use crate::text::{self, count, html, number, or_absent, percent};
-use plot::Plot;
 
 pub fn write(out: &mut impl Write, report: &Report) -> io::Result<()> {
     let input = html(&wording::input(report));
-    writeln!(out, "{HEAD}<style>\n{STYLE}</style>")?;
+    writeln!(out, "{HEAD}{POLICY}<title>tokentap report</title>\n<style>\n{STYLE}</style>")?;
     writeln!(out, "<header><h1>tokentap report</h1><p>{input}</p></header>\n<main>")?;
     if !report.warnings.is_empty() {
         let warnings = count(report.warnings.len() as u64);
@@ -29,7 +27,11 @@ pub fn write(out: &mut impl Write, report: &Report) -> io::Result<()> {
     for upstream in &report.upstreams {
         article(out, upstream, report.by.as_deref())?;
     }
-    writeln!(out, "</main>\n<footer>{FOOTER}</footer>")
+    writeln!(
+        out,
+        "</main>\n<footer>{CAVEAT} Made by tokentap {}.</footer>",
+        env!("CARGO_PKG_VERSION")
+    )
 }
 
 fn article(out: &mut impl Write, upstream: &Upstream, by: Option<&str>) -> io::Result<()> {
@@ -69,8 +71,7 @@ fn article(out: &mut impl Write, upstream: &Upstream, by: Option<&str>) -> io::R
 fn tiles(out: &mut impl Write, upstream: &Upstream) -> io::Result<()> {
     let statistics = &upstream.statistics;
     let mut tile = |name: &str, value: &str, unit: &str, note: &str| {
-        let [value, note] = [value, note].map(html);
-        writeln!(out, "<div><h4>{name}</h4><b>{value}</b> {unit}<p>{note}</p></div>")
+        writeln!(out, "{}", page::tile(name, value, unit, note))
     };
 
     match &upstream.capacity {
@@ -133,33 +134,12 @@ fn blocks(out: &mut impl Write, blocks: impl IntoIterator<Item = Block>) -> io::
                 }
                 writeln!(out, "</dl>")?;
             }
-            Block::Table(rows) => {
-                writeln!(out, "<div class=table><table>")?;
-                for (index, row) in rows.iter().enumerate() {
-                    let tag = if index == 0 { "th" } else { "td" };
-                    let cells = row.iter().map(|cell| format!("<{tag}>{}</{tag}>", html(cell)));
-                    writeln!(out, "<tr>{}</tr>", cells.collect::<String>())?;
-                }
-                writeln!(out, "</table></div>")?;
-            }
+            Block::Table(rows) => writeln!(out, "{}", page::table(&rows))?,
         }
     }
     Ok(())
 }
 
-const HEAD: &str = r#"<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy"
+const POLICY: &str = r#"<meta http-equiv="Content-Security-Policy"
   content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
-<link rel="icon" href="data:,">
-<title>tokentap report</title>
 "#;
-const STYLE: &str = include_str!("html/style.css");
-const FOOTER: &str = concat!(
-    "Figures hold at the tap: they include the server's queue, and leave out the way from the \
-     client. Made by tokentap ",
-    env!("CARGO_PKG_VERSION"),
-    "."
-);

@@ -1,13 +1,12 @@
 //! The page's plots. One that would have nothing to show is left out.
 
-use super::axis::{Axis, Unit};
-use super::plot::{Marks, Plot, Rule, Series};
+use crate::page::{Axis, Frame, Line, Marks, Plot, Rule, Series, Unit};
 use crate::report::analysis::Upstream;
 use crate::report::capacity::Bound;
 use crate::report::curve::Point;
 use crate::report::row::Row;
 use crate::report::statistics::Quantity;
-use crate::text::{self, number};
+use crate::text::number;
 
 pub fn against_load(upstream: &Upstream) -> Vec<Plot> {
     let points = upstream.load_curve.levels.iter().map(|level| &level.point);
@@ -24,15 +23,15 @@ pub fn against_load(upstream: &Upstream) -> Vec<Plot> {
         x_rule: capacity,
         points,
         marks: Marks::Dots,
+        size: WIDE,
     };
-    let target =
-        upstream.target.map(|at| Rule { at, label: format!("target {}", text::target(at)) });
-    let attainment: Line = ("Attainment", "good", |point| point.attainment);
+    let target = upstream.target.map(Rule::target);
+    let attainment: Line<Point> = ("Attainment", "good", |point| point.attainment);
     let plots = [
         frame.plot("Requests per second", Unit::Plain, &RATES, None),
         frame.plot("Attainment", Unit::Share, &[attainment], target),
     ];
-    plots.into_iter().chain(frame.latencies(upstream)).flatten().collect()
+    plots.into_iter().chain(latencies(&frame, upstream)).flatten().collect()
 }
 
 pub fn over_time(upstream: &Upstream) -> Vec<Plot> {
@@ -46,8 +45,9 @@ pub fn over_time(upstream: &Upstream) -> Vec<Plot> {
         x_rule: None,
         points: points.collect(),
         marks: Marks::Line,
+        size: WIDE,
     };
-    let open: [Line; 2] = [
+    let open: [Line<Point>; 2] = [
         ("In flight", "main", |point| Some(point.mean_in_flight)),
         ("Waiting", "missed", |point| Some(point.mean_waiting)),
     ];
@@ -55,68 +55,26 @@ pub fn over_time(upstream: &Upstream) -> Vec<Plot> {
         frame.plot("Requests per second", Unit::Plain, &RATES, None),
         frame.plot("Open requests", Unit::Plain, &open, None),
     ];
-    plots.into_iter().chain(frame.latencies(upstream)).flatten().collect()
+    plots.into_iter().chain(latencies(&frame, upstream)).flatten().collect()
 }
 
-/// What the plots of one section share.
-struct Frame<'a> {
-    x: Axis,
-    x_label: &'static str,
-    x_rule: Option<Rule>,
-    points: Vec<(f64, &'a Point)>,
-    marks: fn(Vec<(f64, Option<f64>)>) -> Marks,
-}
-
-/// A name, a colour, and what to plot.
-type Line = (&'static str, &'static str, fn(&Point) -> Option<f64>);
-
-impl Frame<'_> {
-    fn plot(&self, title: &str, unit: Unit, lines: &[Line], y_rule: Option<Rule>) -> Option<Plot> {
-        let values = (lines.iter())
-            .flat_map(|(.., value)| self.points.iter().filter_map(|(_, point)| value(point)));
-        values.clone().next()?;
-        let values = values.chain(y_rule.as_ref().map(|rule| rule.at));
-        let series = lines.iter().map(|&(name, colour, value)| {
-            let points = self.points.iter().map(|&(x, point)| (x, value(point))).collect();
-            // What is offered is the backdrop to what came of it.
-            let marks = if colour == "offered" { Marks::Line } else { self.marks };
-            Series { name, colour, marks: marks(points) }
-        });
-        Some(Plot {
-            title: title.into(),
-            x_label: self.x_label,
-            x: self.x.clone(),
-            y: match unit {
-                Unit::Plain => Axis::linear(values, unit),
-                Unit::Seconds => Axis::fitting(values, unit),
-                Unit::Share => Axis::linear([1.0], unit),
-            },
-            size: (500.0, 240.0),
-            series: series.collect(),
-            x_rule: self.x_rule.clone(),
-            y_rule,
-        })
-    }
-
-    fn latencies(&self, upstream: &Upstream) -> [Option<Plot>; 2] {
-        let objective = |name| {
-            let [class] = &upstream.classes[..] else { return None };
-            let at = *class.objectives_seconds.as_ref()?.get(name)?;
-            Some(Rule { at, label: format!("objective {}", Unit::Seconds.tick(at)) })
-        };
-        let ttft: [Line; 2] = [
-            ("p50", "faint", |point| point.ttft_seconds.p50.map(f64::from)),
-            ("p99", "main", |point| point.ttft_seconds.p99.map(f64::from)),
-        ];
-        let tpot: [Line; 2] = [
-            ("p50", "faint", |point| point.tpot_seconds.p50.map(f64::from)),
-            ("p99", "main", |point| point.tpot_seconds.p99.map(f64::from)),
-        ];
-        [
-            self.plot(Quantity::Ttft.name(), Unit::Seconds, &ttft, objective("ttft")),
-            self.plot(Quantity::Tpot.name(), Unit::Seconds, &tpot, objective("tpot")),
-        ]
-    }
+fn latencies(frame: &Frame<'_, Point>, upstream: &Upstream) -> [Option<Plot>; 2] {
+    let objective = |name| {
+        let [class] = &upstream.classes[..] else { return None };
+        class.objectives_seconds.as_ref()?.get(name).copied().map(Rule::objective)
+    };
+    let ttft: [Line<Point>; 2] = [
+        ("p50", "faint", |point| point.ttft_seconds.p50.map(f64::from)),
+        ("p99", "main", |point| point.ttft_seconds.p99.map(f64::from)),
+    ];
+    let tpot: [Line<Point>; 2] = [
+        ("p50", "faint", |point| point.tpot_seconds.p50.map(f64::from)),
+        ("p99", "main", |point| point.tpot_seconds.p99.map(f64::from)),
+    ];
+    [
+        frame.plot(Quantity::Ttft.name(), Unit::Seconds, &ttft, objective("ttft")),
+        frame.plot(Quantity::Tpot.name(), Unit::Seconds, &tpot, objective("tpot")),
+    ]
 }
 
 pub fn distributions(rows: &[Row]) -> Vec<Plot> {
@@ -166,9 +124,10 @@ fn histogram(rows: &[Row], quantity: Quantity, unit: Unit) -> Option<Plot> {
     })
 }
 
-const RATES: [Line; 3] = [
+const RATES: [Line<Point>; 3] = [
     ("Offered", "offered", |point| Some(point.offered_requests_per_second)),
     ("Throughput", "main", |point| Some(point.throughput.requests_per_second)),
     ("Goodput", "good", |point| Some(point.goodput.requests_per_second)),
 ];
+const WIDE: (f64, f64) = (500.0, 240.0);
 const BINS: usize = 30;

@@ -69,6 +69,16 @@ impl Axis {
         Self { min, max, is_logarithmic: false, unit: Unit::Plain, ticks: ticks.collect() }
     }
 
+    /// In seconds from now, back to a whole minute that is at least `seconds` ago.
+    pub fn past(seconds: f64) -> Self {
+        let minutes = (seconds / 60.0).ceil().max(1.0) as u32;
+        let ticks = (0..=minutes).step_by(minutes.div_ceil(5) as usize).map(|ago| {
+            (-60.0 * f64::from(ago), if ago == 0 { "now".into() } else { format!("−{ago} min") })
+        });
+        let min = -60.0 * f64::from(minutes);
+        Self { min, max: 0.0, is_logarithmic: false, unit: Unit::Plain, ticks: ticks.collect() }
+    }
+
     /// Where the value lies, from 0 to 1.
     pub fn position(&self, value: f64) -> f64 {
         let position = match self.is_logarithmic {
@@ -158,5 +168,6 @@ mod tests {
     fn time_is_marked_as_a_clock_or_a_calendar_would() {
         assert_eq!(labels(Axis::time(5.0, 45.0)), "00:00:10, 00:00:20, 00:00:30, 00:00:40");
         assert_eq!(labels(Axis::time(0.6 * DAY, 1.6 * DAY)), "18:00, Jan 2, 06:00, 12:00");
+        assert_eq!(labels(Axis::past(61.0)), "now, −1 min, −2 min");
     }
 }

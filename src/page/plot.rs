@@ -3,8 +3,8 @@
 use std::fmt::{self, Display, Formatter};
 use std::ops::Range;
 
-use super::axis::Axis;
-use crate::text::html;
+use super::{Axis, Unit};
+use crate::text::{self, html};
 
 pub struct Plot {
     pub title: String,
@@ -39,6 +39,16 @@ pub enum Marks {
 pub struct Rule {
     pub at: f64,
     pub label: String,
+}
+
+impl Rule {
+    pub fn target(share: f64) -> Self {
+        Self { at: share, label: format!("target {}", text::target(share)) }
+    }
+
+    pub fn objective(seconds: f64) -> Self {
+        Self { at: seconds, label: format!("objective {}", Unit::Seconds.tick(seconds)) }
+    }
 }
 
 impl Plot {
@@ -81,7 +91,12 @@ impl Plot {
         if let Some(Rule { at, label }) = &self.y_rule {
             let y = self.y(*at);
             write!(f, r#"<path class="rule" d="M{LEFT} {y:.1}H{}"/>"#, self.size.0 - RIGHT)?;
-            label_at(f, (LEFT + 4.0, y + 15.0), "strong", label)?;
+            match self.size.0 < NARROW {
+                true => {
+                    label_at(f, (self.size.0 - RIGHT, TOP - 9.0), "end", &format!("- - {label}"))?
+                }
+                false => label_at(f, (LEFT + 4.0, y + 15.0), "strong", label)?,
+            }
         }
         Ok(())
     }
@@ -162,3 +177,5 @@ const TOP: f64 = 24.0;
 const BOTTOM: f64 = 24.0;
 const LINE: f64 = 18.0;
 const LABEL: f64 = 42.0;
+/// In a narrower plot a rule's label would hide the marks, so it stands above them.
+const NARROW: f64 = 400.0;
