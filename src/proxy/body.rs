@@ -12,7 +12,7 @@ use std::time::Instant;
 use bytes::{Buf, Bytes};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 
-use super::client::Client;
+use super::client::{Client, Unsent};
 use super::exchange::{Exchange, Guard};
 use super::pool::Lease;
 use crate::meter::Ending;
@@ -114,14 +114,14 @@ pub(super) struct Sent {
     /// The client's count of flushes when the head or the last frame was handed on.
     flushes: u64,
     /// Every chunk holds a clone. Over HTTP/2 a flush leaves out what waits for the window.
-    chunks: Option<Rc<()>>,
+    chunks: Option<Rc<Unsent>>,
 }
 
 impl Download {
     pub(super) fn new(guard: Guard, body: Incoming, lease: Lease, is_multiplexed: bool) -> Self {
         let sent = Sent {
             flushes: guard.parties.client.flushes(),
-            chunks: is_multiplexed.then(Rc::default),
+            chunks: is_multiplexed.then(|| guard.parties.client.unsent().into()),
         };
         let is_empty = is_over(&body, is_multiplexed);
         let mut download = Self::Flowing(Flow { guard, body, lease, sent });
@@ -223,7 +223,7 @@ impl Body for Download {
 
 pub(super) struct Chunk {
     bytes: Bytes,
-    _unsent: Option<Rc<()>>,
+    _unsent: Option<Rc<Unsent>>,
 }
 
 impl Buf for Chunk {

@@ -27,6 +27,7 @@ pub(super) struct Client {
     /// The upstream's side, once a 101 has been sent on.
     pub(super) tunnel: Cell<Option<Lease>>,
     pub(super) is_tunnel: Cell<bool>,
+    unsent: Unsent,
     idle_limit: Option<Duration>,
     requests: Cell<usize>,
     idle_since: Cell<Instant>,
@@ -36,6 +37,10 @@ pub(super) struct Client {
     flushes: Cell<u64>,
     awaiting_flush: RefCell<Vec<Waker>>,
 }
+
+/// Keeps its client busy, for a response over HTTP/2 whose end may still wait for the window.
+#[derive(Clone, Default)]
+pub(super) struct Unsent(Rc<()>);
 
 impl Client {
     pub(super) fn new(
@@ -53,6 +58,7 @@ impl Client {
             has_unread: Cell::new(false),
             tunnel: Cell::new(None),
             is_tunnel: Cell::new(false),
+            unsent: Unsent::default(),
             idle_limit,
             requests: Cell::new(0),
             idle_since: Cell::new(accepted),
@@ -74,6 +80,14 @@ impl Client {
     pub(super) fn request_ended(&self, now: Instant) {
         self.requests.update(|open| open - 1);
         self.idle_since.set(now);
+    }
+
+    pub(super) fn unsent(&self) -> Unsent {
+        self.unsent.clone()
+    }
+
+    pub(super) fn is_busy(&self) -> bool {
+        self.requests.get() > 0 || Rc::strong_count(&self.unsent.0) > 1
     }
 
     /// How often everything that was written has reached the socket.

@@ -159,10 +159,14 @@ async fn serve_http2(worker: &Rc<Worker>, client: &Rc<Client>, head_size: usize)
         .max_send_buf_size(BUFFER)
         .serve_connection(TokioIo::new(ClientIo(client.clone())), service);
     let mut connection = pin!(connection);
-    if client.close.allows(connection.as_mut()).await.is_none() {
-        connection.as_mut().graceful_shutdown();
-        _ = connection.await;
+    if client.close.allows(connection.as_mut()).await.is_some() {
+        return;
     }
+    connection.as_mut().graceful_shutdown();
+    // hyper awaits the answer to a ping, but many clients do not read a connection that is idle.
+    while timeout(GOAWAY_WAIT, connection.as_mut()).await.is_err() && client.is_busy() {}
+    // A window update that came after the close would reset what is still on its way.
+    linger(ClientIo(client.clone())).await;
 }
 
 /// Runs each HTTP/2 stream under a switch of its own, so that a stuck one is dropped alone.
@@ -211,5 +215,6 @@ const HTTP2_OPENING: &[u8] = b"PRI ";
 /// The most that is held of an upload, and of a response for a slow reader.
 const BUFFER: usize = 32 << 10;
 const REFUSED_LIFE: Duration = Duration::from_secs(2);
+const GOAWAY_WAIT: Duration = Duration::from_secs(1);
 const LINGER: Duration = Duration::from_secs(30);
 const LINGER_SILENCE: Duration = Duration::from_secs(2);
