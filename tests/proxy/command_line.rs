@@ -1,0 +1,98 @@
+//! Flags, variables, `check`, and one line for each mistake.
+
+use crate::support::*;
+
+#[tokio::test]
+async fn a_mistake_gets_one_line_with_its_fix_and_exit_2() {
+    let taken = Upstream::new();
+    let (url, address) = (taken.url(), taken.address.to_string());
+    let (with_path, with_password) = (format!("{url}/api"), format!("http://me:SECRET@{address}"));
+    let elsewhere = Upstream::new();
+    let other = elsewhere.url();
+    for (args, words) in [
+        (&[][..], "--upstream"),
+        (&["--upstrem", &url], "--upstream"),
+        (&["--upstream", &address], &format!("write {url}")),
+        (&["--upstream", &with_path], "give /api to the clients"),
+        (&["--upstream", &with_password], "without a user"),
+        (&["--upstream", &url, "--slo-ttft", "500"], "500ms"),
+        (&["--upstream", &url, "--slo-preset", "fast"], "mlperf-interactive"),
+        (&["--upstream", &url, "--listen", &address], "own address"),
+        (&["--upstream", &other, "--listen", &address], "another port with --listen"),
+        (&["--upstream", &other, "--admin-listen", &address], "another port with --admin-listen"),
+        (&["--upstream", &url, "--request-log", "no/folder"], "no/folder"),
+        (&["--config", "missing.toml"], "missing.toml"),
+    ] {
+        let mut setup = Setup::of(binary());
+        setup.command.args(args);
+        let line = setup.refusal().await;
+        assert!(line.contains(words) && !line.contains("SECRET"), "{args:?}: {line}");
+    }
+}
+
+#[tokio::test]
+async fn an_sdks_base_url_does_not_double_v1() {
+    let upstream = Upstream::new();
+    let tap = Setup::of(binary()).args(["--upstream", &format!("{}/v1/", upstream.url())]).start();
+    let _client = tap.send(GET).await;
+    assert_eq!(upstream.request().await.1.first_line(), "GET /v1/models HTTP/1.1");
+    tap.says("without /v1").await;
+}
+
+#[tokio::test]
+async fn a_flag_wins_over_a_variable_and_that_over_the_file_unless_it_is_empty() {
+    let down = Down::new();
+    let class = "[[slo]]\nname = 'default'\nttft = '1s'\ntpot = '1s'\ntarget = 0.5";
+    let mut setup = Setup::new(format!("{down}{class}")).args(["--slo-ttft", "3s"]);
+    setup
+        .command
+        .env_remove("TOKENTAP_SLO_PRESET")
+        .env("TOKENTAP_UPSTREAM", Upstream::healthy().url());
+    setup.command.envs([
+        ("TOKENTAP_SLO_TTFT", "2s"),
+        ("TOKENTAP_SLO_TPOT", "2s"),
+        ("TOKENTAP_SLO_TARGET", ""),
+    ]);
+    let tap = setup.start();
+    assert_eq!(tap.ask(chat()).await.status(), 200);
+    let scrape = tap.scrape().await;
+    let values = [
+        "slo_objective_seconds objective=ttft",
+        "slo_objective_seconds objective=tpot",
+        "slo_target_ratio",
+    ];
+    assert_eq!(values.map(|selector| scrape.sum(selector)), [3.0, 2.0, 0.5]);
+}
+
+#[tokio::test]
+async fn check_binds_and_writes_nothing() {
+    let (upstream, taken) = (Upstream::new(), Upstream::new());
+    let mut setup =
+        Setup::of(binary()).file("a.toml", &upstream).args(["check", "--config", "a.toml"]);
+    let output = setup.command.env("TOKENTAP_LISTEN", taken.address.to_string()).output().unwrap();
+    assert!(output.status.success() && output.stderr.is_empty());
+    assert!(String::from_utf8(output.stdout).unwrap().contains(" series"));
+    assert!(!setup.folder.path().join("requests.jsonl").exists());
+
+    let wrong = setup.file("a.toml", format!("{upstream}head_timeout = 5")).refusal().await;
+    assert!(wrong.contains("a.toml:4") && wrong.contains("head_timeout"), "{wrong}");
+}
+
+#[test]
+fn help_version_and_completions_go_to_standard_output_even_if_that_is_closed() {
+    for (args, words) in [
+        (&["--help"][..], "TOKENTAP_UPSTREAM"),
+        (&["--version"], env!("CARGO_PKG_VERSION")),
+        (&["completions", "bash"], "--slo-preset"),
+        (&["completions", "zsh"], "--slo-preset"),
+        (&["completions", "fish"], "slo-preset"),
+    ] {
+        let output = binary().args(args).env("TOKENTAP_UPSTREAM", "SECRET").output().unwrap();
+        let text = String::from_utf8(output.stdout).unwrap();
+        assert!(
+            output.status.success() && text.contains(words) && !text.contains("SECRET"),
+            "{args:?}"
+        );
+        assert!(binary().args(args).stdout(std::io::pipe().unwrap().1).status().unwrap().success());
+    }
+}

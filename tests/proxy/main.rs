@@ -1,0 +1,27 @@
+//! What the proxy guarantees, checked against the built binary over real sockets.
+//!
+//! Most tests play both the client and the upstream, a step at a time, so they wait for events and
+//! not for the clock. Where time is the subject, they assert only that something took long enough.
+
+mod broken_bodies;
+mod command_line;
+mod early_answers;
+mod forwarding;
+mod framing;
+mod http2_clients;
+mod http2_upstreams;
+mod leaving;
+mod limits;
+mod pooling;
+mod reload;
+mod request_log;
+#[cfg(target_os = "linux")]
+mod resources;
+mod routing;
+mod shutdown;
+mod support;
+mod tls;
+mod tokenizer;
+mod totals;
+mod tunnels;
+mod verdicts;
