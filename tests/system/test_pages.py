@@ -61,3 +61,10 @@ def test_the_report_shows_names_as_text(tap, page, tmp_path):
     page.goto(file.as_uri())
     assert_names_are_text(page)
     assert page.locator("script").count() == 0
+
+
+def test_the_status_page_comes_to_show_names_as_text(tap, page):
+    page.goto(tap.admin)
+    expect(page.locator("body")).not_to_contain_text(SCRIPT)
+    send_hostile_names(tap)
+    assert_names_are_text(page)
