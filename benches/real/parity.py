@@ -10,12 +10,12 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import mean, median
 from typing import NamedTuple
+from urllib.request import urlopen
 
 from inference import CHAT, models, start_llama
 from servers import Servers
 from tokentap import Record, Tap
 
-# Prompts vary so much that some requests miss their TTFT, on a fast machine or a slow one.
 INPUT, INPUT_DEVIATION, OUTPUT = 100, 60, 20
 TOLERANCE_MS, TOLERANCE_SHARE = 2.0, 0.02
 
@@ -25,8 +25,8 @@ class Load(NamedTuple):
     folder: Path
     requests: int
     concurrency: int
-    ttft_ms: float
-    tpot_ms: float
+    ttft_ms: int
+    tpot_ms: int
 
 
 class Request(NamedTuple):
@@ -54,25 +54,34 @@ def main() -> None:
     parser.add_argument("--tool", choices=TOOLS, action="append", help="default: both")
     parser.add_argument("--requests", type=int, default=60)
     parser.add_argument("--concurrency", type=int, default=1)
-    parser.add_argument("--ttft-ms", type=float, default=400)
-    parser.add_argument("--tpot-ms", type=float, default=100)
     options = parser.parse_args()
     folder = (options.folder or Path(tempfile.mkdtemp(prefix="tokentap-parity-"))).resolve()
     folder.mkdir(parents=True, exist_ok=True)
     print(f"Logs are in {folder}", flush=True)
 
-    limits = options.ttft_ms, options.tpot_ms
-    flags = f"--slo-ttft={options.ttft_ms}ms", f"--slo-tpot={options.tpot_ms}ms"
     agreed = True
     with Servers(folder) as servers:
         llama = start_llama(servers, slots=options.concurrency)
         for name in options.tool or TOOLS:
+            ttft, tpot = objectives(llama, options.concurrency)
+            print(f"\nObjectives for {name}: TTFT {ttft} ms, TPOT {tpot} ms", flush=True)
             (folder / f"{name}-tap.jsonl").unlink(missing_ok=True)
+            flags = f"--slo-ttft={ttft}ms", f"--slo-tpot={tpot}ms"
             tap = Tap(servers, llama, *flags, name=f"{name}-tap")
-            load = Load(tap.url, folder / name, options.requests, options.concurrency, *limits)
+            load = Load(tap.url, folder / name, options.requests, options.concurrency, ttft, tpot)
             theirs = TOOLS[name](load)
             agreed &= compare(name, theirs, logged(tap.records(load.requests)))
     sys.exit(0 if agreed else "The accounts differ.")
+
+
+def objectives(llama: str, concurrency: int) -> tuple[int, int]:
+    """Near what this machine does for a mean prompt, so that some requests miss and some do not."""
+    prompt = {"prompt": "word " * INPUT, "cache_prompt": False}
+    body = json.dumps(prompt | {"n_predict": OUTPUT, "ignore_eos": True}).encode()
+    timings = [json.load(urlopen(f"{llama}/completion", body))["timings"] for _ in range(5)]
+    ttft = median(timing["prompt_ms"] for timing in timings)
+    tpot = median(timing["predicted_per_token_ms"] for timing in timings)
+    return round(ttft * concurrency), round(1.5 * tpot * concurrency)
 
 
 def logged(records: list[Record]) -> Account:
@@ -150,11 +159,12 @@ def compare(tool: str, theirs: Account, ours: Account) -> bool:
         finding = "agrees" if agrees else "DIFFERS"
         print(f"{name:<16}{their:>10g}{our:>10g}  {finding:<8} {remark}".rstrip(), flush=True)
 
-    print(f"\n{f'{len(pairs)} requests':<16}{tool:>10}{'tokentap':>10}")
+    print(f"{f'{len(pairs)} requests':<16}{tool:>10}{'tokentap':>10}")
     for name, field in ("Input tokens", "input"), ("Output tokens", "output"):
         their, our = ([getattr(pair[side], field) for pair in pairs] for side in (0, 1))
         row(name, sum(their), sum(our), their == our)
-    row("Good requests", theirs.good, ours.good, theirs.good == ours.good)
+    remark = "" if 0 < ours.good < len(pairs) else "but all or none shows little: run it again"
+    row("Good requests", theirs.good, ours.good, theirs.good == ours.good, remark)
     for name, field in ("Mean TTFT, ms", "ttft_ms"), ("Mean TPOT, ms", "tpot_ms"):
         their, our = ([getattr(pair[side], field) for pair in pairs] for side in (0, 1))
         excess = [a - b for a, b in zip(their, our, strict=True)]
