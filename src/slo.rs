@@ -144,6 +144,21 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_preset_with_a_tpot_has_a_longest_gap() {
+        for (name, expected) in [
+            ("mlperf-interactive", &[("ttft", 500), ("tpot", 30), ("max_gap", 10_000)][..]),
+            ("mlperf-server", &[("ttft", 2000), ("tpot", 100), ("max_gap", 10_000)]),
+            ("mlperf-reasoning", &[("ttft", 2000), ("tpot", 80), ("max_gap", 10_000)]),
+            ("offline", &[]),
+        ] {
+            let objectives = name.parse::<Preset>().unwrap().objectives();
+            let set: Vec<_> =
+                objectives.iter().map(|(key, bound)| (key, bound.as_millis())).collect();
+            assert_eq!(set, expected, "{name}");
+        }
+    }
+
+    #[test]
     fn the_first_class_whose_conditions_all_hold_is_chosen() {
         let class = |name: &str, matches| Class {
             name: name.into(),

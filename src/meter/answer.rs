@@ -92,6 +92,9 @@ impl Answer {
         match item {
             _ if self.state == State::Terminated => {}
             Item::Event(event, dialect) => {
+                if self.state == State::Foreign {
+                    self.end = None;
+                }
                 (self.dialect, self.skipped) = (Some(dialect), None);
                 self.event(at, event, choices, to);
             }
@@ -223,11 +226,9 @@ impl Answer {
     }
 
     fn enter(&mut self, state: State, at: Moment) {
-        let was_foreign =
-            self.state == State::Foreign && state != State::Foreign && self.dialect.is_some();
         self.state = state;
         // Output after a finish reason moves the end.
-        let end = self.end.filter(|end| !was_foreign && end.elapsed >= self.last_output.elapsed);
+        let end = self.end.filter(|end| end.elapsed >= self.last_output.elapsed);
         self.end = Some(end.unwrap_or(at));
     }
 }

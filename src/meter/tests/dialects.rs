@@ -204,6 +204,9 @@ fn sglang() {
         });
     }
 
+    let as_long_as_the_last = [answer(" you", 1, Value::Null), answer(" all", 2, stop())].map(sse);
+    assert_eq!(outputs_among("/generate", SSE, &as_long_as_the_last), [0, 1]);
+
     let batch = json!([answer("a", 4, stop()), answer("a", 5, stop())]).to_string();
     assert_logged!(read("/generate", r#"{"text":["x","y"]}"#, JSON, batch), {
         "streamed": false, "input_tokens": 60, "cached_input_tokens": 40, "output_tokens": 9,
@@ -317,5 +320,27 @@ fn on_a_path_that_servers_share_the_response_names_the_api() {
         ("/invocations", sse(json!({ "text": "a", "meta_info": {} })) + DONE, "sglang"),
     ] {
         assert_logged!(read(path, STREAM, SSE, body), { "api": api, "output_tokens": 1 });
+    }
+}
+
+#[test]
+fn each_prompt_of_a_batch_on_llama_cpp_has_its_own_input() {
+    let answer =
+        json!({ "content": "a", "stop": true, "tokens_evaluated": 4, "tokens_predicted": 3 });
+    let batch = json!([answer, answer]).to_string();
+    assert_logged!(read("/completion", r#"{"prompt":["x","y"]}"#, JSON, batch), {
+        "input_tokens": 8, "output_tokens": 6,
+    });
+}
+
+#[test]
+fn a_document_with_only_counts_or_only_a_status_is_an_answer() {
+    for (path, body, output) in [
+        ("/models/g:generateContent", r#"{"usageMetadata":{"thoughtsTokenCount":7}}"#, 7),
+        ("/v1/responses", r#"{"usage":{"output_tokens":7}}"#, 7),
+        ("/v1/responses", r#"{"status":"incomplete"}"#, 0),
+        ("/v1/messages", r#"{"stop_reason":"refusal"}"#, 0),
+    ] {
+        assert_logged!(read(path, "{}", JSON, body), { "outcome": "completed", "output_tokens": output });
     }
 }

@@ -78,7 +78,7 @@ fn text_that_an_api_repeats_is_joined_once() {
     let tgi = sse(json!({ "token": { "text": "Hi" } }))
         + &sse(json!({ "token": { "text": "</s>", "special": true }, "generated_text": "Hi" }));
     for (path, body, expected) in [
-        ("/generate", sglang(&["a", "ab", "abc"]), "|abc|"),
+        ("/generate", sglang(&["a", "ab", "", "abc"]), "|abc|"),
         ("/generate", sglang(&[&long, &long, &longer]), &format!("|{longer}|")),
         ("/generate", sglang(&["a", "a", "bc"]), "|aabc|"),
         ("/generate_stream", tgi, "|Hi|"),
@@ -127,4 +127,20 @@ fn a_recount_adds_the_end_token_of_each_natural_stop() {
             "tpot_seconds": f64::from(420 / (output - 1)) / 1e3,
         });
     }
+}
+
+#[test]
+fn a_recount_without_reasoning_reports_none() {
+    let count = |_: &Ended| Recount { input: None, output: Some((0, 4)) };
+    assert_logged!(Exchange::stream().tokens(1, 0, 0).settle(0, Ending::Clean, count).0, {
+        "output_tokens": 4, "reasoning_tokens": null,
+    });
+}
+
+#[test]
+fn an_answer_that_began_before_the_request_ended_lets_its_text_go_too() {
+    let budget = Budget::new(1000);
+    let exchange = Exchange::open(CHAT, &[], Some(&budget)).head(0, 200, SSE).tokens(1, 0, 0);
+    let _open = exchange.upload(STREAM, Keep::Nothing).tokens(1, 0, 0);
+    assert!(budget.share().grow_to(1000));
 }

@@ -182,3 +182,27 @@ fn the_longest_gap_includes_the_last_silence_of_an_unfinished_answer() {
         "max_gap_seconds": 0.8, "duration_seconds": 0.15, "elapsed_seconds": 0.95,
     });
 }
+
+#[test]
+fn the_final_count_outranks_the_running_ones() {
+    let exchange = Exchange::stream().send(100, counted(0, "a", 1)).send(200, counted(0, "b", 2));
+    assert_logged!(exchange.complete(200, 3), { "output_tokens": 3, "tpot_seconds": 0.05 });
+}
+
+#[test]
+fn unknown_events_before_the_answer_do_not_end_it() {
+    let news = sse(json!({ "news": 1 }));
+    let exchange = || Exchange::stream().send(10, &news).send(20, &news);
+    assert_logged!(exchange().send(600, finish(0)).end(700, Ending::Clean), {
+        "outcome": "completed", "duration_seconds": 0.6,
+    });
+    assert_logged!(exchange().end(700, Ending::Clean), { "answer_end_seconds": 0.01 });
+}
+
+#[test]
+fn one_choices_running_count_does_not_cover_another_choice() {
+    let exchange = Exchange::stream().send(100, counted(1, "a", 7)).tokens(2, 200, 100);
+    assert_logged!(exchange.end(300, Ending::Broken), {
+        "output_tokens": 9, "output_tokens_source": "estimate",
+    });
+}

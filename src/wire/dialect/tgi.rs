@@ -3,7 +3,6 @@
 use super::prelude::*;
 
 pub static TGI: Dialect = Dialect {
-    batches: true,
     headers: &[("x-prompt-tokens", Counter::Input), ("x-generated-tokens", Counter::Output)],
     ..Dialect::new("tgi", DOCUMENT, settle)
 };

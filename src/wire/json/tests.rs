@@ -156,6 +156,11 @@ fn what_python_writes_beyond_the_standard_does_no_harm() {
 }
 
 #[test]
+fn every_short_escape_is_undone() {
+    assert_eq!(read(r#"{"t":"\b\f\n\r\t\/\\\""}"#).unwrap(), r#"t=\x08\x0c\n\r\t/\\\";"#);
+}
+
+#[test]
 fn an_escape_that_means_nothing_is_a_replacement_character() {
     for (escaped, text) in [
         (r"\ud83d", "?"),
