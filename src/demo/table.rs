@@ -84,9 +84,9 @@ impl Table {
         )
     }
 
-    /// A row that the next one overwrites.
+    /// A row that the next one overwrites. The cursor goes back, or an echoed `^C` would wrap.
     pub fn draft(&mut self, row: &Row) -> String {
-        if self.is_live { self.line(row) } else { String::new() }
+        if self.is_live { self.line(row) + "\r" } else { String::new() }
     }
 
     pub fn add(&mut self, row: Row) -> String {
@@ -221,7 +221,7 @@ mod tests {
     fn a_terminal_without_colour_still_has_a_moving_row() {
         let draft = |wants_colour| table(true, wants_colour).draft(&row(40.0, 28.0, 7.0));
         assert_eq!(draft(false).matches('\x1b').count(), 1);
-        assert!(draft(false).contains("\r\x1b[K   40.0") && draft(false).ends_with("57"));
+        assert!(draft(false).contains("\r\x1b[K   40.0") && draft(false).ends_with("57\r"));
         assert!(draft(true).contains("\x1b[31m     25.0%\x1b[0m \x1b[31m  1.50 s\x1b[0m"));
     }
 
