@@ -75,7 +75,7 @@ async fn check_binds_and_writes_nothing() {
     assert!(!setup.folder.path().join("requests.jsonl").exists());
 
     let wrong = setup.file("a.toml", format!("{upstream}head_timeout = 5")).refusal().await;
-    assert!(wrong.contains("a.toml:4") && wrong.contains("head_timeout"), "{wrong}");
+    assert!(wrong.contains("a.toml:5") && wrong.contains("head_timeout"), "{wrong}");
 }
 
 #[test]

@@ -51,7 +51,7 @@ async fn within_its_upload() {
 
 #[tokio::test]
 async fn while_the_proxy_is_still_connecting() {
-    let (tap, upstream) = Tap::stuck_connecting("connect_timeout = 'off'");
+    let (tap, upstream) = Tap::stuck_connecting("off", "");
     let client = tap.send(chat()).await;
     let mut server = upstream.accept().await;
     drop(client);

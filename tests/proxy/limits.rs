@@ -6,7 +6,7 @@ use crate::support::*;
 
 #[tokio::test]
 async fn connect_timeout_covers_the_tls_handshake() {
-    let (tap, _upstream) = Tap::stuck_connecting("connect_timeout = '200ms'");
+    let (tap, _upstream) = Tap::stuck_connecting("200ms", "");
     assert_eq!(tap.ask(chat()).await.failure(), (504, "connect_timeout".into()));
     let record = tap.logs(json!({"model": "m", "outcome": "timeout", "verdict": "failed"})).await;
     assert!(record["elapsed_seconds"].as_f64() >= Some(0.2));

@@ -66,7 +66,7 @@ async fn a_file_that_is_wrong_empty_or_gone_changes_nothing_until_it_is_right() 
         assert_eq!(tap.scrape().await.sum("config_last_reload_successful"), 0.0);
         assert_eq!(tap.ask(chat()).await.status(), 200);
     }
-    assert!(tap.says("tokentap.toml:4").await.contains("http2"));
+    assert!(tap.says("tokentap.toml:5").await.contains("http2"));
     tap.write("tokentap.toml", &upstream);
     tap.shows("config_last_reload_successful", 1).await;
 }

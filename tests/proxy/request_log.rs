@@ -135,14 +135,15 @@ async fn a_blocked_pipe_holds_up_neither_the_start_nor_traffic_nor_the_exit() {
 async fn a_standard_error_that_is_closed_or_never_read_stops_nothing() {
     let upstream = Upstream::healthy();
     for is_closed in [true, false] {
-        let setup = Setup::new(&upstream).args(["--log-level", "debug"]);
-        let (mut tap, stderr) = setup.start_unheard();
-        let _stderr = (!is_closed).then_some(stderr);
-        // Each causes a line, and together they fill a pipe.
-        for _ in 0..if is_closed { 3 } else { 900 } {
-            assert_eq!(tap.ask("no request\r\n\r\n").await.status(), 400);
-        }
+        let (mut tap, stderr) = Setup::new(&upstream).start_unheard();
+        let stderr = (!is_closed).then_some(stderr);
+        // The error names the key, and so fills the pipe.
+        tap.write("tokentap.toml", format!("{} = 1", "x".repeat(100_000)));
+        tap.reload("failure").await;
+        tap.reload("failure").await;
         assert_eq!(tap.ask(chat()).await.status(), 200);
         tap.stop().await;
+        let said = stderr.map(|stderr| std::io::read_to_string(stderr).unwrap());
+        assert!(!said.unwrap_or_default().contains("shutting down"), "the pipe was never full");
     }
 }

@@ -42,9 +42,8 @@ async fn a_hung_server_misses_while_it_hangs_and_only_once() {
 
 #[tokio::test]
 async fn a_server_that_cannot_be_connected_to_misses_in_the_models_class() {
-    let class =
-        "connect_timeout = 'off'\n[[slo]]\nname = 'own'\nmatch = { model = 'm' }\nttft = '50ms'";
-    let (tap, _upstream) = Tap::stuck_connecting(class);
+    let class = "[[slo]]\nname = 'own'\nmatch = { model = 'm' }\nttft = '50ms'";
+    let (tap, _upstream) = Tap::stuck_connecting("off", class);
     let _client = tap.send(chat()).await;
     tap.shows("slo_class_verdicts_total slo=own verdict=slow_start", 1).await;
 }

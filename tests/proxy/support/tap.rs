@@ -150,9 +150,10 @@ impl Tap {
     }
 
     /// The same, but the proxy waits for a TLS handshake that never comes.
-    pub fn stuck_connecting(more: &str) -> (Self, Upstream) {
+    pub fn stuck_connecting(limit: &str, more: &str) -> (Self, Upstream) {
         let upstream = Upstream::new();
-        let config = format!("{upstream}ca_file = 'ca.pem'\n{more}").replace("http:", "https:");
+        let table = upstream.to_string().replace("http:", "https:").replace("off", limit);
+        let config = format!("{table}ca_file = 'ca.pem'\n{more}");
         (Setup::new(config).file("ca.pem", Authority::new("ca").pem()).start(), upstream)
     }
 

@@ -117,6 +117,7 @@ impl Display for Down {
     }
 }
 
+/// Without a limit on connecting, which a starved machine could reach.
 fn table(name: &str, url: &str) -> String {
-    format!("[[upstream]]\nname = '{name}'\nurl = '{url}'\n")
+    format!("[[upstream]]\nname = '{name}'\nurl = '{url}'\nconnect_timeout = 'off'\n")
 }
