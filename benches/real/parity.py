@@ -52,7 +52,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("benches/real/parity", description=__doc__)
     parser.add_argument("--folder", type=Path, help="where to keep the logs")
     parser.add_argument("--tool", choices=TOOLS, action="append", help="default: both")
-    parser.add_argument("--requests", type=int, default=60)
+    parser.add_argument("--requests", type=int, default=40)
     parser.add_argument("--concurrency", type=int, default=1)
     options = parser.parse_args()
     folder = (options.folder or Path(tempfile.mkdtemp(prefix="tokentap-parity-"))).resolve()

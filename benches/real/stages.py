@@ -17,17 +17,17 @@ from inference import CHAT, start_llama
 from servers import Servers
 from tokentap import Tap
 
-SLOTS = 8
+SLOTS = 4
 TARGET = 0.99
-OBJECTIVES = "--slo-ttft=500ms", "--slo-tpot=250ms", f"--slo-target={TARGET}"
+OBJECTIVES = "--slo-ttft=1s", "--slo-tpot=500ms", f"--slo-target={TARGET}"
 # Shares of the most that the server completes when it is never idle.
 STAGES = 0.6, 0.75, 0.9, 1.05, 1.2
 # Shares of the reported capacity.
-BELOW, ABOVE = 0.9, 1.3
+BELOW, ABOVE = 0.9, 1.5
 # A tenth more than the report needs for one stretch.
 SECONDS, REQUESTS = 66, 1100
 # Clients give up long after their miss is certain, which bounds the backlog of an overload.
-GIVE_UP = 3.0
+GIVE_UP = 5.0
 
 BODY = json.dumps(
     {"model": CHAT, "prompt": "Once upon a time", "max_tokens": 2, "temperature": 0, "stream": True}

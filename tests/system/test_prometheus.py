@@ -76,8 +76,9 @@ class Run:
 
         self.ended, ended = time.monotonic(), time.time()
         later = f"timestamp(tokentap_build_info) > {ended}"
-        servers.wait_for("a scrape after the last request", lambda: self.prometheus.value(later))
-        self.queried, self.at = time.monotonic(), time.time()
+        scraped = servers.wait_for("a later scrape", lambda: self.prometheus.value(later))
+        # Every query reads this one scrape, whatever becomes of the next.
+        self.queried, self.at = time.monotonic(), scraped + 0.001
 
     def value(self, query):
         return self.prometheus.value(query, self.at)
