@@ -1,9 +1,10 @@
 """The manifests, before a real API server. There is no node, so no pod ever runs."""
 
 import secrets
-import subprocess
+import ssl
 import tomllib
 from importlib import import_module
+from urllib.request import Request, urlopen
 
 import pytest
 import yaml
@@ -52,8 +53,10 @@ def create(tmp_path_factory):
     ]
 
     def ready():
-        asked = subprocess.run([*kubectl, "get", "--raw=/readyz"], capture_output=True)
-        return asked.returncode == 0
+        trust = ssl.create_default_context(cafile=folder / "certs/apiserver.crt")
+        headers = {"authorization": f"Bearer {token}"}
+        with urlopen(Request(f"https://127.0.0.1:{port}/readyz", headers=headers), context=trust):
+            return True
 
     def create(objects, *flags):
         items = yaml.dump_all(objects)
@@ -71,7 +74,7 @@ def create(tmp_path_factory):
             *("kube-apiserver", f"--etcd-servers={etcd}", f"--secure-port={port}"),
             *("--bind-address=127.0.0.1", "--advertise-address=127.0.0.1"),
             *("--endpoint-reconciler-type=none", "--service-cluster-ip-range=10.96.0.0/24"),
-            *("--cert-dir=certs", "--token-auth-file=tokens.csv", "--authorization-mode=RBAC"),
+            *("--cert-dir=certs", "--token-auth-file=tokens.csv", "--watch-cache=false"),
             *("--service-account-issuer=test", "--service-account-key-file=accounts.key"),
             "--service-account-signing-key-file=accounts.key",
             # No controller is there to make the default account.

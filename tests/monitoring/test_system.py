@@ -4,6 +4,7 @@ import math
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from urllib.request import urlopen
 
 import pytest
@@ -32,31 +33,42 @@ class Measured:
 
     def __init__(self, fleet):
         self.fleet = fleet
-        # A rate misses what a series counted before its first scrape.
-        # A model or tenant has a label only after its first success, so failures come last.
-        self.send([(tap, kind) for tap in fleet.taps for kind in (GOOD_A, GOOD_B, SLOW)])
+        # A rate misses what a series counted before its first scrape. A model or tenant has a label
+        # only after its first success, so failures come last.
+        self.sent = 0
+        self.send([(tap, kind) for tap in fleet.taps for kind in (GOOD_A, GOOD_B)])
+        for tap in fleet.taps:
+            fleet.wait_for("the labels of voice", partial(self.earn_labels, tap))
         self.send([(tap, FAILED) for tap in fleet.taps])
-        fleet.scraped(12)
+        fleet.scraped(self.sent)
 
         start = time.time()
-        fleet.scraped(12)
+        fleet.scraped(self.sent)
         mixes = zip(fleet.taps, TRAFFIC, strict=True)
         self.took = self.send(
             [(t, k) for t, mix in mixes for k, n in mix.items() for _ in range(n)]
         )
-        fleet.scraped(12 + len(self.took))
+        fleet.scraped(self.sent)
         # The longer the stretch, the less Prometheus extrapolates.
         fleet.wait_for("a stretch of 12 s", lambda: time.time() > start + 12)
         self.end = round(time.time(), 3)
         self.seconds = round(self.end - start, 3)
         self.window = f"{self.seconds * 1000:.0f}ms"
-        fleet.scraped(12 + len(self.took))
+        fleet.scraped(self.sent)
 
         scrapes = fleet.query(f"tokentap_build_info[{self.window}]", time=self.end)
         covered = min(tap["values"][-1][0] - tap["values"][0][0] for tap in scrapes)
         self.extrapolation = self.seconds / covered - 1 + 1e-6
 
+    def earn_labels(self, tap):
+        """On a loaded machine the deadline can pass before the 2xx, and the miss is `other`."""
+        self.send([(tap, SLOW)])
+        with urlopen(f"http://{tap.instance}/metrics") as page:
+            lines = page.read().decode().splitlines()
+        return any(all(f'"{label}"' in line for label in SLOW[:3]) for line in lines)
+
     def send(self, requests):
+        self.sent += len(requests)
         with ThreadPoolExecutor(6) as pool:
             return list(pool.map(lambda request: request[0].ask(*request[1]), requests))
 
