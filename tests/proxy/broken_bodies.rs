@@ -57,6 +57,7 @@ async fn a_client_that_is_still_uploading_gets_them_too() {
     let (tap, upstream) = Tap::with_upstream("");
     let mut client = tap.send(endless_upload()).await;
     let mut server = upstream.accept().await;
+    server.head().await;
     client.fill("x").await;
     server.send([STREAM_HEAD, &chunk(TOKEN), "no size\r\n"].concat()).await;
     client.send("x".repeat(8 << 20)).await;

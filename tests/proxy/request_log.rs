@@ -137,8 +137,8 @@ async fn a_standard_error_that_is_closed_or_never_read_stops_nothing() {
     for is_closed in [true, false] {
         let (mut tap, stderr) = Setup::new(&upstream).start_unheard();
         let stderr = (!is_closed).then_some(stderr);
-        // The error names the key, and so fills the pipe.
-        tap.write("tokentap.toml", format!("{} = 1", "x".repeat(100_000)));
+        // The error quotes the URL, and so fills the pipe.
+        tap.write("tokentap.toml", upstream.to_string().replace("http://", &"x".repeat(100_000)));
         tap.reload("failure").await;
         tap.reload("failure").await;
         assert_eq!(tap.ask(chat()).await.status(), 200);
