@@ -3,6 +3,9 @@
 //! Nothing is collected. Bytes flow through the decoder, the framing and one incremental JSON
 //! pass, which picks out the fields that a dialect names, so memory does not depend on the size
 //! of a document or on how it is cut into pieces.
+//!
+//! What each event touches is kept inline. With hundreds of streams, a stream's state has left the
+//! cache by its next event, and following a pointer costs more than parsing a field.
 
 mod decode;
 mod dialect;

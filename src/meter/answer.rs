@@ -4,6 +4,8 @@ mod counts;
 
 use std::time::Duration;
 
+use smallvec::SmallVec;
+
 use super::text::Transcript;
 use super::{Moment, Observer};
 use crate::budget::Budget;
@@ -19,7 +21,7 @@ pub(super) struct Answer {
     /// The output as text: `None` when it is not needed, the fault when it could not be held.
     pub(super) transcript: Option<Result<Transcript, Fault>>,
     text_budget: Option<Budget>,
-    choices: Vec<Choice>,
+    choices: SmallVec<[Choice; 1]>,
     /// The choices that have been heard of and have not finished, and those that have.
     running: u64,
     finished: u64,
@@ -179,7 +181,6 @@ impl Answer {
     ) -> Option<()> {
         let index = Some(delta.index() as usize).filter(|&index| index < MAX_CHOICES)?;
         if index >= self.choices.len() {
-            self.choices.reserve_exact(usize::from(index == 0));
             self.choices.resize_with(index + 1, Choice::default);
         }
         let choice = &mut self.choices[index];

@@ -134,13 +134,17 @@ impl AsyncRead for ClientIo {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let mut replay = self.0.replay.borrow_mut();
+        let (mut replay, mut stream) = (self.0.replay.borrow_mut(), self.0.stream.borrow_mut());
         if replay.is_empty() {
-            return Pin::new(&mut *self.0.stream.borrow_mut()).poll_read(cx, buf);
+            return Pin::new(&mut *stream).poll_read(cx, buf);
         }
         let count = replay.len().min(buf.remaining());
         buf.put_slice(&replay[..count]);
         replay.advance(count);
+        // After a few bytes alone, hyper would double its buffer for the life of the connection.
+        if buf.remaining() > 0 {
+            _ = Pin::new(&mut *stream).poll_read(cx, buf)?;
+        }
         Poll::Ready(Ok(()))
     }
 }

@@ -2,6 +2,8 @@
 
 use std::mem;
 
+use smallvec::SmallVec;
+
 use super::MAX_TEXT;
 use super::json::{Value, Visitor};
 use super::usage::{Counter, Usage};
@@ -55,7 +57,7 @@ pub struct Event {
     /// Choices beyond [`MAX_CHOICES`] were dropped.
     pub overflowed: bool,
     pub(super) recognised: bool,
-    pub(super) kind: Vec<u8>,
+    pub(super) kind: SmallVec<[u8; 32]>,
     pub(super) flag: bool,
     pub(super) unsettled: Text,
     /// The choice that is being read.
@@ -65,7 +67,7 @@ pub struct Event {
     /// Each choice's previous text, for a dialect that may repeat it.
     pub(super) previous: Vec<Text>,
     /// The first `closed` belong to this event. The rest wait for reuse with their buffers.
-    deltas: Vec<Delta>,
+    deltas: SmallVec<[Delta; 1]>,
     closed: usize,
     keeper: Keeper,
 }
@@ -85,8 +87,6 @@ impl Event {
             self.overflowed = true;
         } else {
             if self.closed == self.deltas.len() {
-                // Exact at first, since nearly every response has one choice.
-                self.deltas.reserve_exact(self.closed.max(1));
                 self.deltas.push(Delta::default());
             }
             self.last_choice = *self.open.index.get_or_insert(self.closed as u32);
@@ -144,7 +144,7 @@ impl Visitor<Field> for Event {
             (Field::Model, Value::String(model @ [_, ..])) if self.model.is_none() => {
                 self.model = Some(name_from(model));
             }
-            (Field::Type, Value::String(kind)) => kind.clone_into(&mut self.kind),
+            (Field::Type, Value::String(kind)) => self.kind = SmallVec::from_slice(kind),
             (Field::Mark, _) => self.recognised = true,
             (Field::Error, Value::Bool(false) | Value::String([])) => {}
             (Field::Error, _) => self.error = true,

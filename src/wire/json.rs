@@ -10,6 +10,8 @@ mod string;
 #[cfg(test)]
 mod tests;
 
+use smallvec::SmallVec;
+
 use crate::record::MAX_NAME;
 use skip::Skip;
 use string::Unescape;
@@ -86,11 +88,11 @@ pub struct Malformed;
 pub struct Parser<F: 'static> {
     root: &'static Shape<F>,
     /// The objects and arrays that were entered, outermost first.
-    open: Vec<&'static Shape<F>>,
+    open: SmallVec<[&'static Shape<F>; 6]>,
     /// The shape of the value that comes next or is being read, if that value is wanted.
     wanted: Option<&'static Shape<F>>,
     state: State,
-    scalar: Vec<u8>,
+    scalar: Scalar,
 }
 
 enum State {
@@ -109,7 +111,13 @@ enum State {
 
 impl<F: Copy> Parser<F> {
     pub fn new(root: &'static Shape<F>) -> Self {
-        Self { root, open: Vec::new(), wanted: Some(root), state: State::Value, scalar: Vec::new() }
+        Self {
+            root,
+            open: SmallVec::new(),
+            wanted: Some(root),
+            state: State::Value,
+            scalar: Scalar::new(),
+        }
     }
 
     /// Gets ready for another document.
@@ -130,7 +138,7 @@ impl<F: Copy> Parser<F> {
                 State::Done => break,
                 State::InKey(unescape) => {
                     if unescape.feed(input, |piece| keep(&mut self.scalar, piece)) {
-                        self.wanted = self.look_up_key();
+                        self.wanted = self.look_up(&self.scalar);
                         self.state = State::Colon;
                     }
                 }
@@ -241,6 +249,14 @@ impl<F: Copy> Parser<F> {
                 self.end_value(to);
             }
             (State::First | State::Key, b'"', None) => {
+                // Nearly every key is short, whole and plain, and needs no copy.
+                let end = input[1..].iter().take(32).position(|byte| matches!(byte, b'"' | b'\\'));
+                if let Some((key, [b'"', b':', rest @ ..])) =
+                    end.map(|end| input[1..].split_at(end))
+                {
+                    (self.wanted, self.state, *input) = (self.look_up(key), State::Value, rest);
+                    return Ok(());
+                }
                 self.scalar.clear();
                 self.state = State::InKey(Unescape::default());
             }
@@ -257,9 +273,9 @@ impl<F: Copy> Parser<F> {
         Ok(())
     }
 
-    fn look_up_key(&self) -> Option<&'static Shape<F>> {
+    fn look_up(&self, key: &[u8]) -> Option<&'static Shape<F>> {
         let (Shape::Object(keys) | Shape::Group(_, keys)) = self.open.last()? else { return None };
-        keys.iter().find(|(key, _)| key.as_bytes() == self.scalar).map(|(_, shape)| shape)
+        keys.iter().find(|(known, _)| known.as_bytes() == key).map(|(_, shape)| shape)
     }
 
     fn end_value(&mut self, to: &mut impl Visitor<F>) {
@@ -273,7 +289,9 @@ impl<F: Copy> Parser<F> {
     }
 }
 
-fn keep(scalar: &mut Vec<u8>, piece: &[u8]) {
+type Scalar = SmallVec<[u8; 48]>;
+
+fn keep(scalar: &mut Scalar, piece: &[u8]) {
     scalar.extend_from_slice(&piece[..piece.len().min(MAX_SCALAR - scalar.len())]);
 }
 

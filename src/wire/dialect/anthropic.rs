@@ -45,7 +45,7 @@ const USAGE: Shape<Field> = Object(&[
 ]);
 
 fn settle(event: &mut Event) {
-    let kind = &event.kind;
+    let kind = &event.kind[..];
     event.error |= kind == b"error";
     event.done = kind == b"message_stop";
     event.recognised |= kind.starts_with(b"message")

@@ -69,9 +69,9 @@ const USAGE: Shape<Field> = Object(&[
 ]);
 
 fn settle(event: &mut Event) {
-    event.error |= event.kind == b"error";
+    event.error |= &event.kind[..] == b"error";
     event.recognised |=
-        event.usage.get(Counter::Output).is_some() || event.kind == b"chat.completion.chunk";
+        event.usage.get(Counter::Output).is_some() || &event.kind[..] == b"chat.completion.chunk";
 
     // llama.cpp, known by its timings, never reports a sum over the choices.
     let never_summed = event.usage.get(Counter::UncachedInput).is_some();

@@ -49,7 +49,7 @@ const USAGE: Shape<Field> = Object(&[
 ]);
 
 fn settle(event: &mut Event) {
-    event.error |= event.kind == b"error";
+    event.error |= &event.kind[..] == b"error";
     let Some(kind) = event.kind.strip_prefix(b"response.") else {
         event.recognised |= event.open.finish.is_some() || !event.usage.is_empty();
         return event.close_choice();

@@ -45,7 +45,12 @@ impl Skip {
         let escaping = (backslashes % 2 == 1) != (backslashes == before.len() && self.escaping);
         self.in_string = quote.is_none() || escaping;
         self.escaping = quote.is_none() && escaping;
-        *input = &input[quote.map_or(input.len(), |at| at + 1)..];
+        let read = match quote {
+            None => input.len(),
+            Some(at @ 1..) if escaping => at + 1 + surely_inside(&input[at - 1..]),
+            Some(at) => at + 1,
+        };
+        *input = &input[read..];
     }
 
     fn structure(&mut self, input: &mut &[u8]) {
@@ -61,4 +66,23 @@ impl Skip {
         }
         *input = &input[at + 1..];
     }
+}
+
+/// How many bytes after the escaped quote that `text` starts with cannot end the string.
+///
+/// Code and nested JSON have such a quote every few bytes, and stopping at each would be slow. The
+/// compiler makes vector instructions of this.
+fn surely_inside(text: &[u8]) -> usize {
+    const BLOCK: usize = 128;
+    let mut clear = 0;
+    while let Some(block) = text[clear..].first_chunk::<{ BLOCK + 2 }>() {
+        let may_end =
+            |at: usize| (block[at + 2] == b'"') & ((block[at + 1] != b'\\') | (block[at] == b'\\'));
+        if (0..BLOCK).fold(false, |any, at| any | may_end(at)) {
+            break;
+        }
+        clear += BLOCK;
+    }
+    // Backslashes at the end may escape what follows.
+    clear - text[2..][..clear].iter().rev().take_while(|&&byte| byte == b'\\').count()
 }

@@ -5,7 +5,7 @@ use proptest::test_runner::{Config, RngSeed};
 use serde_json::Value as Json;
 
 use super::Shape::*;
-use super::{MAX_SCALAR, Malformed, Parser, Shape, Value, Visitor};
+use super::{MAX_SCALAR, Malformed, Parser, Shape, Skip, Value, Visitor};
 
 static SHAPE: Shape<char> = Object(&[
     ("v", Value('v')),
@@ -146,6 +146,24 @@ proptest! {
             expect(&SHAPE, &serde_json::from_str(&text).unwrap(), spell, &mut expected);
             prop_assert_eq!(visits(text.as_bytes(), &sizes), Ok(expected), "{}", text);
         }
+    }
+
+    #[test]
+    fn a_long_string_ends_at_its_first_unescaped_quote(
+        runs in vec((select(vec!["\"", "a\"", "\\", "a"]), 1..150usize), 0..8),
+        size in 1..700usize,
+    ) {
+        let text: String = runs.iter().map(|(run, times)| run.repeat(*times)).collect();
+        let (string, tail) = (Json::from(text).to_string(), "a".repeat(200));
+        let (rest, mut skip, mut read) = (format!("{}{tail}", &string[1..]), Skip::new(b'"'), 0);
+        for mut piece in rest.as_bytes().chunks(size) {
+            let (contents, closed) = skip.feed(&mut piece);
+            read += contents.len();
+            if closed {
+                break;
+            }
+        }
+        prop_assert_eq!(read, string.len() - 2);
     }
 }
 

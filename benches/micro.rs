@@ -1,0 +1,194 @@
+//! The parsers and the metric updates alone, with warm caches: `cargo bench --bench micro`.
+
+// The library exports none of this, so it is built from its source, tests and all.
+#[allow(dead_code, unused_imports, unused_macros)]
+#[path = "../src"]
+mod source {
+    pub mod budget;
+    pub mod config;
+    pub mod meter;
+    pub mod metrics;
+    pub mod record;
+    pub mod slo;
+    pub mod wire;
+}
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use divan::counter::BytesCount;
+use divan::{AllocProfiler, Bencher, black_box};
+
+use budget::Budget;
+use config::{Config, Flags};
+use meter::{Meter, Moment, Observer};
+use metrics::{Connections, Metrics, Subject};
+use record::{Fault, Operation, Progress, Record};
+use source::{budget, config, meter, metrics, record, slo, wire};
+
+#[global_allocator]
+static ALLOCATOR: AllocProfiler = AllocProfiler::system();
+
+fn main() {
+    divan::main();
+}
+
+#[divan::bench(args = ["openai", "anthropic", "ollama"])]
+fn event(bencher: Bencher<'_, '_>, dialect: &str) {
+    let (path, content_type, event) = match dialect {
+        "openai" => ("/v1/chat/completions", "text/event-stream", OPENAI),
+        "anthropic" => ("/v1/messages", "text/event-stream", ANTHROPIC),
+        _ => ("/api/chat", "application/x-ndjson", OLLAMA),
+    };
+    let mut meter = answered(path, content_type);
+    bencher.bench_local(|| {
+        meter.response_bytes(Moment::default(), black_box(event.as_bytes()), &mut Faultless)
+    });
+    assert!(meter.progress(Moment::default()).output_tokens > 0);
+}
+
+#[divan::bench(args = ["prose", "code", "escaped Korean"])]
+fn prompt_of_500_kb(bencher: Bencher<'_, '_>, kind: &str) {
+    let line = match kind {
+        "prose" => r"It was a bright cold day, and the queue was growing.\n",
+        "code" => r#"    let name = \"value\"; // and \"more\"\n"#,
+        _ => r"\uc548\ub155\ud558\uc138\uc694 ",
+    };
+    let body = format!(
+        r#"{{"messages":[{{"content":"{}"}}],"model":"m"}}"#,
+        line.repeat(500_000 / line.len())
+    );
+    bencher.counter(BytesCount::of_str(&body)).bench_local(|| {
+        let mut meter = opened("/v1/chat/completions");
+        body.as_bytes()
+            .chunks(32 << 10)
+            .for_each(|piece| meter.request_bytes(piece, &mut Faultless));
+        assert_eq!(meter.model(), Some("m"));
+    });
+}
+
+#[divan::bench]
+fn embeddings_of_1_mb(bencher: Bencher<'_, '_>) {
+    let vector = format!(r#"{{"embedding":[{}0.5]}},"#, "-0.012345678,".repeat(1023));
+    let body = format!(r#"{{"data":[{}{{}}],"usage":{{"prompt_tokens":7}}}}"#, vector.repeat(75));
+    bencher.counter(BytesCount::of_str(&body)).bench_local(|| {
+        let mut meter = answered("/v1/embeddings", "application/json");
+        for piece in body.as_bytes().chunks(32 << 10) {
+            meter.response_bytes(Moment::default(), piece, &mut Faultless);
+        }
+        assert!(meter.is_over());
+    });
+}
+
+#[divan::bench]
+fn metrics_for_a_chunk(bencher: Bencher<'_, '_>) {
+    let store = Store::new();
+    let mut tally = store.metrics.start(&store.name, store.now);
+    bencher.bench_local(|| tally.gap(black_box(Duration::from_millis(20))));
+}
+
+#[divan::bench]
+fn metrics_for_a_stream_on_the_tick(bencher: Bencher<'_, '_>) {
+    let store = Store::new();
+    let (mut tally, mut progress) =
+        (store.metrics.start(&store.name, store.now), Progress::default());
+    let mut census = metrics::Census::default();
+    bencher.bench_local(|| {
+        progress.output_tokens += 1;
+        tally.gap(Duration::from_millis(20));
+        tally.advance(&store.subject("m"), &progress, store.now);
+        tally.enrol(Some("m"), progress.silence, &mut census);
+    });
+}
+
+#[divan::bench]
+fn metrics_for_a_request(bencher: Bencher<'_, '_>) {
+    let store = Store::new();
+    bencher.bench_local(|| store.count("m"));
+}
+
+/// The part of a scrape that holds the lock, and the part that does not.
+#[divan::bench(args = ["snapshot", "exposition"])]
+fn scrape_of_20_models(bencher: Bencher<'_, '_>, part: &str) {
+    let store = Store::new();
+    (0..20).for_each(|model| store.count(&format!("m{model}")));
+    let snapshot = store.metrics.snapshot(store.now);
+    match part {
+        "snapshot" => bencher.bench_local(|| store.metrics.snapshot(store.now)),
+        _ => bencher
+            .bench_local(|| metrics::expose(&snapshot, &store.config, Connections::default())),
+    }
+}
+
+fn opened(path: &str) -> Meter {
+    Meter::new(wire::Route::of(path).unwrap(), &|_| None, &Budget::new(0), None)
+}
+
+fn answered(path: &str, content_type: &'static str) -> Meter {
+    let mut meter = opened(path);
+    let headers = |name: &str| (name == "content-type").then_some(content_type.as_bytes());
+    meter.response_head(Moment::default(), 200, &headers, &mut Faultless);
+    meter
+}
+
+struct Faultless;
+
+impl Observer for Faultless {
+    fn gap(&mut self, _: Duration) {}
+
+    fn fault(&mut self, fault: Fault) {
+        panic!("{fault:?}");
+    }
+}
+
+struct Store {
+    config: Config,
+    metrics: Arc<Metrics>,
+    name: Arc<str>,
+    record: Record,
+    now: Instant,
+}
+
+impl Store {
+    fn new() -> Self {
+        let flags = Flags { upstream: Some("http://127.0.0.1:1".into()), ..Flags::default() };
+        let (config, now) = (Config::load(&flags).unwrap(), Instant::now());
+        let record = include_str!("../tests/data/requests-v1.jsonl").lines().next().unwrap();
+        let record = serde_json::from_str(record).unwrap();
+        Self { metrics: Metrics::new(&config, now), config, name: "default".into(), record, now }
+    }
+
+    fn subject<'a>(&'a self, model: &'a str) -> Subject<'a> {
+        Subject {
+            model: Some(model),
+            operation: Operation::Chat,
+            slo: &self.name,
+            headers: &[],
+            is_accepted: true,
+        }
+    }
+
+    fn count(&self, model: &str) {
+        let mut tally = self.metrics.start(&self.name, self.now);
+        self.metrics.response(&self.name, 200);
+        tally.end(&self.subject(model), self.record.outcome, self.now);
+        tally.settle(&self.record, self.now);
+    }
+}
+
+const OPENAI: &str = concat!(
+    r#"data: {"id":"chatcmpl-0123456789abcdef0123456789abcdef","object":"chat.completion.chunk","#,
+    r#""created":1760000000,"model":"llama-3.1-8b","choices":[{"index":0,"#,
+    r#""delta":{"content":" token"},"logprobs":null,"finish_reason":null}]}"#,
+    "\n\n"
+);
+const ANTHROPIC: &str = concat!(
+    "event: content_block_delta\n",
+    r#"data: {"type":"content_block_delta","index":0,"delta":{"type":"text_delta","text":" token"}}"#,
+    "\n\n"
+);
+const OLLAMA: &str = concat!(
+    r#"{"model":"llama","created_at":"2026-01-01T00:00:00.000000Z","#,
+    r#""message":{"role":"assistant","content":" token"},"done":false}"#,
+    "\n"
+);
