@@ -14,6 +14,7 @@ mod exchange;
 mod forward;
 mod gate;
 mod headers;
+mod line;
 mod plan;
 mod pool;
 mod recorder;

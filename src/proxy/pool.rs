@@ -5,21 +5,24 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::error::Error;
+use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use hyper::body::Incoming;
-use hyper::client::conn::{http1, http2};
+use hyper::body::{Body, Frame, Incoming};
+use hyper::client::conn::http2;
 use hyper::rt::Executor;
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
-use tokio::task::{JoinHandle, spawn_local};
+use tokio::task::spawn_local;
 
 use super::body::Upload;
 use super::endpoint::Endpoint;
-use super::stream::{Forgiving, Stream};
+use super::line::Line;
+use super::stream::Stream;
 use super::tls;
 use crate::meter::Ending;
 
@@ -43,7 +46,7 @@ impl Pool {
         self.0.borrow_mut().retain(|shelf| {
             let (mut idle, mut multiplexed) =
                 (shelf.idle.borrow_mut(), shelf.multiplexed.borrow_mut());
-            idle.retain(|(connection, since)| connection.is_usable(*since, now));
+            idle.retain_mut(|idle| idle.is_usable(now));
             multiplexed.retain(|connection| Multiplexed::is_usable(connection, now));
             !idle.is_empty() || !multiplexed.is_empty() || Rc::strong_count(shelf) > 1
         });
@@ -54,7 +57,7 @@ impl Pool {
 pub(super) struct Shelf {
     endpoint: Arc<Endpoint>,
     /// HTTP/1.1, the newest last.
-    idle: RefCell<VecDeque<(Exclusive, Instant)>>,
+    idle: RefCell<VecDeque<Idle>>,
     multiplexed: RefCell<Vec<Rc<Multiplexed>>>,
     /// Held while an HTTP/2 connection is made, which those who wait can then share.
     connecting: tokio::sync::Mutex<()>,
@@ -76,7 +79,7 @@ impl Shelf {
                 None => (true, Box::pin(self.connect(is_http2, request.body_mut())).await?),
             };
             let sent = match &mut connection {
-                Connection::Http1(connection) => connection.sender.try_send_request(request).await,
+                Connection::Http1(line) => line.send(request).await,
                 Connection::Http2(connection) => {
                     connection.sender.clone().try_send_request(request).await
                 }
@@ -100,8 +103,8 @@ impl Shelf {
     fn reuse(&self, now: Instant) -> Option<Connection> {
         let mut idle = self.idle.borrow_mut();
         let mut newest_first = std::iter::from_fn(|| idle.pop_back());
-        let found = newest_first.find(|(connection, since)| connection.is_usable(*since, now));
-        found.map(|(connection, _)| Connection::Http1(connection))
+        newest_first
+            .find_map(|mut idle| idle.is_usable(now).then_some(Connection::Http1(idle.line)))
     }
 
     fn share(&self, now: Instant) -> Option<Connection> {
@@ -124,19 +127,8 @@ impl Shelf {
     }
 
     async fn connect_http1(&self) -> Result<Connection, Ending> {
-        let stream = TokioIo::new(Forgiving::new(self.endpoint.connect(tls::HTTP1).await?));
-        let mut builder = http1::Builder::new();
-        builder.preserve_header_case(true).max_buf_size(BUFFER);
-        let (sender, connection) =
-            builder.handshake(stream).await.map_err(|error| self.failure(&error))?;
-        let mut connection = Some(connection);
-        let task = spawn_local(std::future::poll_fn(move |cx| {
-            let ended = connection.as_mut().map(|connection| connection.poll_without_shutdown(cx));
-            let is_clean = std::task::ready!(ended.unwrap_or(Ok(()).into())).is_ok();
-            let parts = connection.take().filter(|_| is_clean).map(http1::Connection::into_parts);
-            parts.map(|parts| (parts.io.into_inner().stream, parts.read_buf)).into()
-        }));
-        Ok(Connection::Http1(Exclusive { sender, task }))
+        let line = Line::open(self.endpoint.connect(tls::HTTP1).await?, BUFFER).await;
+        line.map(Connection::Http1).map_err(|error| self.failure(&error))
     }
 
     async fn connect_http2(&self) -> Result<Connection, Ending> {
@@ -168,7 +160,7 @@ impl Shelf {
 }
 
 enum Connection {
-    Http1(Exclusive),
+    Http1(Box<Line>),
     Http2(Rc<Multiplexed>),
 }
 
@@ -179,15 +171,27 @@ pub(super) struct Lease {
 }
 
 impl Lease {
+    /// The next frame of the response's `body`.
+    pub(super) fn poll_frame(
+        &mut self,
+        body: &mut Incoming,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        match &mut self.connection {
+            Connection::Http1(line) => line.drive(cx, |cx| Pin::new(&mut *body).poll_frame(cx)),
+            Connection::Http2(_) => Pin::new(body).poll_frame(cx),
+        }
+    }
+
     /// For a connection on which both bodies have ended.
     pub(super) fn give_back(self, now: Instant) {
         match self.connection {
-            Connection::Http1(connection) => {
+            Connection::Http1(line) => {
                 let mut idle = self.shelf.idle.borrow_mut();
                 if idle.len() == MAX_IDLE {
                     idle.pop_front();
                 }
-                idle.push_back((connection, now));
+                idle.push_back(Idle { line, since: now });
             }
             Connection::Http2(connection) => connection.last_used.set(now),
         }
@@ -195,26 +199,19 @@ impl Lease {
 
     /// After a 101: the socket, and what has already been read from it.
     pub(super) async fn into_tunnel(self) -> Option<(Stream, Bytes)> {
-        let Connection::Http1(mut connection) = self.connection else { return None };
-        (&mut connection.task).await.ok()?
+        let Connection::Http1(line) = self.connection else { return None };
+        line.into_tunnel().await
     }
 }
 
-struct Exclusive {
-    sender: http1::SendRequest<Upload>,
-    task: JoinHandle<Option<(Stream, Bytes)>>,
+struct Idle {
+    line: Box<Line>,
+    since: Instant,
 }
 
-impl Exclusive {
-    fn is_usable(&self, idle_since: Instant, now: Instant) -> bool {
-        self.sender.is_ready() && now < idle_since + IDLE_LIFE
-    }
-}
-
-impl Drop for Exclusive {
-    /// hyper would first flush an upload, which a hung server never lets it do.
-    fn drop(&mut self) {
-        self.task.abort();
+impl Idle {
+    fn is_usable(&mut self, now: Instant) -> bool {
+        now < self.since + IDLE_LIFE && self.line.is_ready()
     }
 }
 

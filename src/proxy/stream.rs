@@ -60,16 +60,7 @@ impl AsyncWrite for Stream {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        // For an event and its framing, a copy and `send` cost less than the kernel's `writev`.
-        let mut joined = [0; 1024];
-        let length = bufs.iter().try_fold(0, |start, buf| {
-            joined.get_mut(start..start + buf.len())?.copy_from_slice(buf);
-            Some(start + buf.len())
-        });
-        match length {
-            Some(length) => self.poll_write(cx, &joined[..length]),
-            None => self.get_mut().writer().poll_write_vectored(cx, bufs),
-        }
+        self.get_mut().writer().poll_write_vectored(cx, bufs)
     }
 
     fn is_write_vectored(&self) -> bool {
