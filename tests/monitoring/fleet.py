@@ -115,7 +115,6 @@ class Fleet:
             "prometheus",
             *("prometheus", f"--config.file={self.write('prometheus.yml', yaml.dump(settings))}"),
             *(f"--web.listen-address={address}", "--storage.tsdb.path=samples"),
-            "--rules.alert.resend-delay=1s",
         )
         return address
 
