@@ -5,6 +5,7 @@
 //! lone surrogates, repeated keys) does no harm. The state is one entry for each level of the
 //! shape and at most [`MAX_SCALAR`] bytes, whatever the document holds.
 
+mod plain;
 mod skip;
 mod string;
 #[cfg(test)]
@@ -38,6 +39,7 @@ pub type Keys<F> = &'static [(&'static str, Shape<F>)];
 
 impl<F> Shape<F> {
     /// The shape for a value that starts with `first`.
+    #[inline]
     fn select(&'static self, first: u8) -> Option<&'static Self> {
         match (self, first) {
             (Self::Either(shapes), _) => shapes.iter().find_map(|shape| shape.select(first)),
@@ -208,26 +210,13 @@ impl<F: Copy> Parser<F> {
 
     /// A number, `true`, `false` or `null`, which only the byte after it ends.
     fn literal(&mut self, input: &mut &[u8], to: &mut impl Visitor<F>) -> Result<(), Malformed> {
-        let is_part =
-            |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'+' | b'-' | b'.');
-        let (part, rest) = input.split_at(input.iter().take_while(|byte| is_part(byte)).count());
+        let (part, rest) = plain::literal(input);
         keep(&mut self.scalar, part);
         *input = rest;
         if rest.is_empty() {
             return Ok(());
         }
-        let value = match &self.scalar[..] {
-            b"null" => None,
-            b"true" => Some(Value::Bool(true)),
-            b"false" => Some(Value::Bool(false)),
-            number @ ([b'-' | b'0'..=b'9', ..] | b"NaN" | b"Infinity") => {
-                Some(Value::Number(number))
-            }
-            _ => return Err(Malformed),
-        };
-        if let (Some(Shape::Value(field)), Some(value)) = (self.wanted, value) {
-            to.value(*field, value);
-        }
+        visit_literal(self.wanted, &self.scalar, to)?;
         self.end_value(to);
         Ok(())
     }
@@ -249,12 +238,7 @@ impl<F: Copy> Parser<F> {
                 self.end_value(to);
             }
             (State::First | State::Key, b'"', None) => {
-                // Nearly every key is short, whole and plain, and needs no copy.
-                let end = input[1..].iter().take(32).position(|byte| matches!(byte, b'"' | b'\\'));
-                if let Some((key, [b'"', b':', rest @ ..])) =
-                    end.map(|end| input[1..].split_at(end))
-                {
-                    (self.wanted, self.state, *input) = (self.look_up(key), State::Value, rest);
+                if self.plain_members(input, to)? {
                     return Ok(());
                 }
                 self.scalar.clear();
@@ -273,11 +257,46 @@ impl<F: Copy> Parser<F> {
         Ok(())
     }
 
+    /// Reads members from a key on, for as long as they are [`plain`], without a state for each
+    /// token or a copy. Says whether it got past that key.
+    fn plain_members(
+        &mut self,
+        input: &mut &[u8],
+        to: &mut impl Visitor<F>,
+    ) -> Result<bool, Malformed> {
+        let before = input.len();
+        while let Some((key, [b':', value @ ..])) = plain::string(input) {
+            (self.wanted, self.state, *input) =
+                (self.look_up(key), State::Value, value.trim_ascii_start());
+            let wanted = input.first().and_then(|&first| self.wanted?.select(first));
+            if let Some((text, rest)) = plain::string(input) {
+                match wanted {
+                    Some(Shape::Value(field)) => to.value(*field, Value::String(text)),
+                    Some(Shape::Text(field) | Shape::Raw(field)) => to.text(*field, text),
+                    _ => {}
+                }
+                *input = rest;
+            } else if let (literal @ [_, ..], rest @ [_, ..]) = plain::literal(input) {
+                visit_literal(wanted, &literal[..literal.len().min(MAX_SCALAR)], to)?;
+                *input = rest;
+            } else {
+                break;
+            }
+            self.wanted = wanted;
+            self.end_value(to);
+            let [b',', next @ ..] = input else { break };
+            (self.state, *input) = (State::Key, next.trim_ascii_start());
+        }
+        Ok(input.len() < before)
+    }
+
+    #[inline]
     fn look_up(&self, key: &[u8]) -> Option<&'static Shape<F>> {
         let (Shape::Object(keys) | Shape::Group(_, keys)) = self.open.last()? else { return None };
         keys.iter().find(|(known, _)| known.as_bytes() == key).map(|(_, shape)| shape)
     }
 
+    #[inline]
     fn end_value(&mut self, to: &mut impl Visitor<F>) {
         if let Some(
             Shape::Text(field) | Shape::Raw(field) | Shape::Group(field, _) | Shape::List(field, _),
@@ -287,6 +306,25 @@ impl<F: Copy> Parser<F> {
         }
         self.state = if self.open.is_empty() { State::Done } else { State::AfterValue };
     }
+}
+
+#[inline]
+fn visit_literal<F: Copy>(
+    shape: Option<&Shape<F>>,
+    literal: &[u8],
+    to: &mut impl Visitor<F>,
+) -> Result<(), Malformed> {
+    let value = match literal {
+        b"null" => return Ok(()),
+        b"true" => Value::Bool(true),
+        b"false" => Value::Bool(false),
+        [b'-' | b'0'..=b'9', ..] | b"NaN" | b"Infinity" => Value::Number(literal),
+        _ => return Err(Malformed),
+    };
+    if let Some(Shape::Value(field)) = shape {
+        to.value(*field, value);
+    }
+    Ok(())
 }
 
 type Scalar = SmallVec<[u8; 48]>;

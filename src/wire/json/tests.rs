@@ -138,7 +138,7 @@ proptest! {
     #[test]
     fn it_agrees_with_serde_json_however_a_document_is_cut(
         document in document(),
-        sizes in vec(1..24usize, 1..8),
+        sizes in vec(prop_oneof![1..24usize, 24..400usize], 1..8),
     ) {
         for spell in [Json::to_string, spaced] {
             let text = spell(&document);
