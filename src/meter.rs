@@ -184,7 +184,7 @@ impl Meter {
     pub fn response_bytes(&mut self, at: Moment, bytes: &[u8], to: &mut impl Observer) {
         let (Some(response), Some(head)) = (&mut self.response, &mut self.head) else { return };
         let choices = self.request.request().choices();
-        self.answer.last_byte = at;
+        self.answer.hear(at);
         let result =
             response.feed(bytes, &mut |item: Item<'_>| self.answer.read(at, item, choices, to));
         head.streamed = response.is_streamed();
@@ -269,6 +269,7 @@ impl Meter {
             silence: silence.seen,
             server_silence: silence.servers,
             silence_began: Some(silence.began),
+            foreign_silence: self.answer.foreign_silence(now).filter(|_| streamed),
             upload_wait: until.upload_wait,
             read_wait: until.read_wait,
             // No token is shorter than a byte, so this can only make a deadline late.

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,6 +22,7 @@ pub struct Record {
     pub instance: Option<Arc<str>>,
     pub upstream: Arc<str>,
     pub model: Option<String>,
+    #[serde(default, deserialize_with = "known_word")]
     pub operation: Option<Operation>,
     pub api: Option<Cow<'static, str>>,
     pub slo: Option<Arc<str>>,
@@ -30,6 +32,7 @@ pub struct Record {
     pub outcome: Outcome,
     pub error: Option<Cow<'static, str>>,
     pub verdict: Verdict,
+    #[serde(default, deserialize_with = "known_word")]
     pub finish_reason: Option<FinishReason>,
     pub in_flight_at_start: Option<u64>,
     pub response_head_seconds: Option<Seconds>,
@@ -46,7 +49,9 @@ pub struct Record {
     pub cached_input_tokens: Option<u64>,
     pub output_tokens: Option<u64>,
     pub reasoning_tokens: Option<u64>,
+    #[serde(default, deserialize_with = "known_word")]
     pub input_tokens_source: Option<TokenSource>,
+    #[serde(default, deserialize_with = "known_word")]
     pub output_tokens_source: Option<TokenSource>,
     pub request_id: Option<String>,
     pub trace_id: Option<String>,
@@ -61,6 +66,8 @@ pub struct Record {
     pub answer_end_seconds: Option<Seconds>,
     /// The longest silence of the unfinished answer, less the wait for the client within it.
     pub server_silence_seconds: Option<Seconds>,
+    /// The longest wait for a byte of a stream that had shown only unknown shapes.
+    pub unreadable_silence_seconds: Option<Seconds>,
 }
 
 impl Record {
@@ -69,6 +76,16 @@ impl Record {
 
 fn microseconds<S: serde::Serializer>(time: &Timestamp, to: S) -> Result<S::Ok, S::Error> {
     to.collect_str(&format_args!("{time:.6}"))
+}
+
+/// A word that a later version added reads as absent, so that the rest of its record counts.
+fn known_word<'de, D: serde::Deserializer<'de>, T: FromStr>(
+    from: D,
+) -> Result<Option<T>, D::Error> {
+    #[derive(Deserialize)]
+    struct Word<'a>(#[serde(borrow)] Cow<'a, str>);
+
+    Ok(Option::<Word<'de>>::deserialize(from)?.and_then(|Word(word)| word.parse().ok()))
 }
 
 /// A duration as a JSON number. It reads back to the nanosecond, so that a request judged from
@@ -269,6 +286,19 @@ mod tests {
             assert_eq!(serde_json::from_str::<Seconds>(&text).unwrap(), seconds, "{text}");
         }
         assert!(serde_json::from_str::<Seconds>("-1").is_err());
+    }
+
+    #[test]
+    fn an_unknown_word_in_an_optional_field_is_absent() {
+        let read = |more: &str| {
+            let required =
+                r#""v":1,"time":"2026-01-05T00:00:00Z","upstream":"a","elapsed_seconds":1"#;
+            let line = format!(r#"{{{required},"outcome":"completed","verdict":"good"{more}}}"#);
+            serde_json::from_str::<Record>(&line).unwrap()
+        };
+        for field in ["operation", "finish_reason", "input_tokens_source", "output_tokens_source"] {
+            assert_eq!(read(&format!(r#","{field}":"new""#)), read(""));
+        }
     }
 
     #[test]

@@ -34,6 +34,7 @@ pub(super) struct Answer {
     last_output: Moment,
     silence: Silence,
     streamed_reasoning: bool,
+    has_text: bool,
     called_tool: bool,
     overflowed: bool,
     state: State,
@@ -41,13 +42,17 @@ pub(super) struct Answer {
     end: Option<Moment>,
     /// What was skipped since the last event that could be read.
     skipped: Option<Fault>,
+    /// The longest wait for a byte of a foreign answer.
+    foreign_silence: Option<Duration>,
+    /// A foreign answer has said `[DONE]`, so nothing more is awaited.
+    foreign_is_over: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum State {
     #[default]
     Open,
-    /// Nothing but unknown shapes so far, so no deadline can be trusted.
+    /// Nothing but unknown shapes so far, any of which may be output. Only silence is certain.
     Foreign,
     /// Every choice has finished. Counts or an error may follow.
     Finished,
@@ -63,9 +68,27 @@ struct Choice {
     outputs: Option<(Duration, Duration)>,
     events: u64,
     /// The running count on its first output.
-    spent: Option<u64>,
+    spent: Option<Spent>,
     finish: Option<FinishReason>,
     tally: Tally,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Spent {
+    /// As the server counts.
+    all: u64,
+    /// The part of it that a tokenizer can find in the text.
+    shown: u64,
+}
+
+impl Spent {
+    fn by(event: &Event) -> Option<Self> {
+        let all = event.usage.output().filter(|&count| count > 0)?;
+        let visible = all.saturating_sub(event.usage.reasoning().unwrap_or(0));
+        // No token is shorter than a byte.
+        let bytes = event.deltas().iter().map(Delta::text_bytes).sum();
+        Some(Self { all, shown: visible.min(bytes).max(1) })
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -83,6 +106,11 @@ impl Answer {
         Self { transcript, text_budget: text.cloned(), ..Self::default() }
     }
 
+    /// Bytes have come, which are yet to be read.
+    pub(super) fn hear(&mut self, at: Moment) {
+        (self.foreign_silence, self.last_byte) = (self.foreign_silence(at), at);
+    }
+
     /// `choices` is how many the request asked for.
     pub(super) fn read(
         &mut self,
@@ -95,13 +123,18 @@ impl Answer {
             _ if self.state == State::Terminated => {}
             Item::Event(event, dialect) => {
                 if self.state == State::Foreign {
-                    self.end = None;
+                    (self.end, self.foreign_silence) = (None, None);
                 }
                 (self.dialect, self.skipped) = (Some(dialect), None);
                 self.event(at, event, choices, to);
             }
-            Item::End if matches!(self.state, State::Foreign | State::Failed) => {}
-            Item::End => self.enter(State::Terminated, at),
+            Item::End | Item::Done(_) if self.state == State::Foreign => {
+                self.foreign_is_over = true
+            }
+            Item::End | Item::Done(_) if self.state == State::Failed => {}
+            // Gateways add it to any stream, also to one that broke off.
+            Item::Done(dialect) if !dialect.ends_with_done && !self.is_finished() => {}
+            Item::End | Item::Done(_) => self.enter(State::Terminated, at),
             Item::Skipped(fault) => {
                 // One fault for a run of them, so that garbage costs little.
                 if self.skipped.replace(fault).is_none() {
@@ -126,6 +159,7 @@ impl Answer {
     }
 
     pub(super) fn go_blind(&mut self, at: Moment, fault: Fault) {
+        self.foreign_silence = self.foreign_silence(at);
         if !matches!(self.state, State::Terminated | State::Failed) {
             self.enter(State::Blind(fault), at);
         }
@@ -137,7 +171,7 @@ impl Answer {
 
     fn event(&mut self, at: Moment, event: &Event, choices: u64, to: &mut impl Observer) {
         let usage = Some(&event.usage).filter(|usage| !usage.is_empty());
-        let mut running_count = usage.and_then(Usage::output).filter(|&count| count > 0);
+        let mut running_count = Spent::by(event);
         if event.usage_choice.is_none() && self.first_output.is_some() {
             // A count for the whole request says nothing about a choice that starts later.
             running_count = None;
@@ -176,7 +210,7 @@ impl Answer {
         &mut self,
         at: Moment,
         delta: &Delta,
-        running_count: &mut Option<u64>,
+        running_count: &mut Option<Spent>,
         to: &mut impl Observer,
     ) -> Option<()> {
         let index = Some(delta.index() as usize).filter(|&index| index < MAX_CHOICES)?;
@@ -200,11 +234,12 @@ impl Answer {
                 choice.outputs = Some((at.elapsed, at.elapsed));
                 // Choices that start in one event share its count.
                 choice.spent = *running_count;
-                *running_count = running_count.and(Some(0));
+                *running_count = running_count.and(Some(Spent::default()));
             }
         }
         choice.events += 1;
-        let bytes = delta.answer.len + delta.reasoning.len + delta.tool.len;
+        let bytes = delta.text_bytes();
+        self.has_text |= bytes > 0;
         choice.tally.add_output(bytes);
         if !self.is_counted_ahead {
             self.tally.add_output(bytes);
@@ -282,9 +317,23 @@ impl Answer {
     /// The current wait for a first or next output.
     pub(super) fn silence(&self, now: Moment) -> Duration {
         match self.end {
-            Some(_) => Duration::ZERO,
+            Some(_) => self.foreign_wait(now).unwrap_or_default(),
             None => now.server_time_since(self.last_output),
         }
+    }
+
+    pub(super) fn foreign_silence(&self, now: Moment) -> Option<Duration> {
+        self.foreign_silence.max(self.foreign_wait(now)).filter(|silence| !silence.is_zero())
+    }
+
+    fn foreign_wait(&self, now: Moment) -> Option<Duration> {
+        let is_waiting = self.state == State::Foreign && !self.foreign_is_over;
+        is_waiting.then(|| now.server_time_since(self.last_byte))
+    }
+
+    /// There was output, but none that a tokenizer could count, such as token ids.
+    pub(super) fn is_textless(&self) -> bool {
+        self.first_output.is_some() && !self.has_text
     }
 
     /// The longest silence after the first output, if there was any room for one.

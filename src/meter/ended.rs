@@ -61,9 +61,10 @@ impl Meter {
             (Some(fault), Ending::Clean) => unreadable(fault),
             (None, _) if answer.is_finished() => (Outcome::Completed, None),
             (None, Ending::Clean) => match (answer.skipped(), answer.dialect) {
-                (Some(fault), _) => unreadable(fault),
-                (None, Some(dialect)) if dialect.ends_with_body => (Outcome::Completed, None),
-                (None, _) => (Outcome::Truncated, Some("ended_early")),
+                (skipped, Some(dialect)) if dialect.ends_with_body => {
+                    skipped.map_or((Outcome::Completed, None), unreadable)
+                }
+                _ => (Outcome::Truncated, Some("ended_early")),
             },
             (_, Ending::Broken) => (Outcome::Truncated, Some("body_broken")),
             (_, Ending::ClientLeft) => (left, None),
@@ -98,7 +99,9 @@ impl Ended {
     /// The same for the output.
     pub fn output_to_count(&self) -> Option<Result<&Transcript, Fault>> {
         let is_reported = self.meter.answer.output(true).source == TokenSource::Usage;
-        let is_needed = self.request().operation().generates() && self.needs_count(is_reported);
+        let is_needed = self.request().operation().generates()
+            && self.needs_count(is_reported)
+            && !self.meter.answer.is_textless();
         let transcript = self.meter.answer.transcript.as_ref().filter(|_| is_needed)?;
         Some(transcript.as_ref().map_err(|&fault| fault))
     }
@@ -181,6 +184,7 @@ impl Ended {
             choices: Some(request.choices()),
             answer_end_seconds: Some(Seconds(facts.until)),
             server_silence_seconds: facts.outputs.map(|_| Seconds(facts.server_silence)),
+            unreadable_silence_seconds: facts.foreign_silence.map(Seconds),
         }
     }
 
@@ -192,6 +196,7 @@ impl Ended {
     fn has_tokens(&self) -> bool {
         let was_taken = match self.meter.head {
             Some(_) => self.meter.is_accepted(),
+            None if self.meter.request.is_cut_short() => false,
             None => !matches!(self.outcome, Outcome::Unreachable | Outcome::Rejected),
         };
         was_taken && self.outcome != Outcome::Unreadable && self.meter.answer.unreadable().is_none()

@@ -76,6 +76,8 @@ struct Seen {
     unknown_classes: BTreeSet<Arc<str>>,
     labels: BTreeSet<Arc<str>>,
     has_the_label: bool,
+    /// As a log is just after it was rotated.
+    empty_files: Vec<String>,
 }
 
 impl<'a> Reader<'a> {
@@ -95,11 +97,10 @@ impl<'a> Reader<'a> {
         .map_err(|error| format!("cannot read {name}: {error}"))?;
 
         if self.seen.input.records == records_before {
-            let found = first_unreadable.unwrap_or("it is empty".into());
-            return Err(format!(
-                "{name} has no request record ({found}): give only logs that \
-                 `tokentap --request-log` has written a request to"
-            ));
+            match first_unreadable {
+                Some(found) => return Err(no_record(&name, &found)),
+                None => self.seen.empty_files.push(name.clone()),
+            }
         }
         self.seen.input.files.push(name);
         Ok(())
@@ -147,6 +148,9 @@ impl<'a> Reader<'a> {
     }
 
     fn finish(mut self) -> Result<Log, String> {
+        if let (0, Some(name)) = (self.seen.input.records, self.seen.empty_files.first()) {
+            return Err(no_record(name, "it is empty"));
+        }
         self.seen.check_label(self.args.by.as_ref())?;
         let (first, last) = self.seen.arrivals.ok_or("no log was given")?;
         let instance_ranks = self.seen.instances.ranks();
@@ -229,6 +233,7 @@ impl Seen {
         if let more @ 1.. = self.input.unreadable_lines - self.unreadable.len() as u64 {
             warnings.push(format!("more unreadable lines were skipped: {}", text::count(more)));
         }
+        warnings.extend(self.empty_files.iter().map(|name| format!("{name} is empty")));
         if self.latest_version > Record::VERSION {
             warnings.push(format!(
                 "a later tokentap wrote records of version {}; this one reads them as version {}",
@@ -260,6 +265,13 @@ impl Seen {
         }
         warnings
     }
+}
+
+fn no_record(file: &str, found: &str) -> String {
+    format!(
+        "{file} has no request record ({found}): give only logs that `tokentap --request-log` \
+         has written a request to"
+    )
 }
 
 /// How many lines, classes or labels a message names.

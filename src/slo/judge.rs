@@ -23,6 +23,8 @@ pub struct Facts {
     /// The same without the waits for the client, and when it began, if that is known.
     pub server_silence: Duration,
     pub silence_began: Option<Duration>,
+    /// The longest wait for a byte of a stream that had shown only unknown shapes.
+    pub foreign_silence: Option<Duration>,
     pub upload_wait: Duration,
     pub read_wait: Duration,
     pub uncached_input: u64,
@@ -64,6 +66,7 @@ impl From<&Record> for Facts {
             server_silence: time(record.server_silence_seconds)
                 .unwrap_or(silence.saturating_sub(read_wait)),
             silence_began: None,
+            foreign_silence: time(record.unreadable_silence_seconds),
             upload_wait,
             read_wait,
             uncached_input,
@@ -122,7 +125,10 @@ impl Objectives {
             None if facts.stream_expected => facts.head?,
             None => return None,
         };
-        passed(self.ttft_for(facts)?.saturating_add(facts.upload_wait), waited)
+        let ttft = self.ttft_for(facts)?;
+        // `until` stopped at the first unknown shape. The silence came before any failure.
+        let fell_silent = || passed(ttft, facts.foreign_silence?).map(|_| facts.until);
+        passed(ttft.saturating_add(facts.upload_wait), waited).or_else(fell_silent)
     }
 
     fn stalled(&self, facts: &Facts) -> Option<Duration> {

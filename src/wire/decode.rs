@@ -80,7 +80,10 @@ impl Decoder {
             if (read, written) == (0, 0) {
                 break;
             }
-            self.inflation.spend(read, written)?;
+            // With input and room left, it stopped at the edge of a member or a frame. Other steps
+            // are free, or the cost would depend on how the body was cut.
+            let restarts = (1..input.len()).contains(&read) && written < output.len();
+            self.inflation.spend(read, written + usize::from(restarts) * Inflation::RESTART)?;
             emit(&output[..written]);
             input = &input[read..];
         }
@@ -210,19 +213,22 @@ fn window_size(encoding: Encoding, header: &[u8]) -> Option<u64> {
 #[derive(Clone, Copy)]
 pub struct Inflation {
     allowance: usize,
+    /// What each encoded byte earns.
+    ratio: usize,
 }
 
 impl Inflation {
     /// Small, because any client can send one.
-    pub const REQUEST: Self = Self { allowance: 4 << 20 };
-    /// Room for a large and very regular answer, such as a batch of embeddings.
-    pub const RESPONSE: Self = Self { allowance: 48 << 20 };
-    /// What each encoded byte earns. Event streams repeat themselves, and shrink 20 to 30 times.
-    const RATIO: usize = 64;
+    pub const REQUEST: Self = Self { allowance: 256 << 10, ratio: 16 };
+    /// Room for a large and very regular answer, such as a batch of embeddings. Event streams
+    /// repeat themselves, and shrink 20 to 30 times.
+    pub const RESPONSE: Self = Self { allowance: 48 << 20, ratio: 64 };
+    /// What a new member or frame costs: more than an empty one earns, less than an event does.
+    const RESTART: usize = 2 << 10;
 
-    fn spend(&mut self, read: usize, written: usize) -> Result<(), Fault> {
-        let earned = self.allowance.saturating_add(read * Self::RATIO);
-        self.allowance = earned.checked_sub(written).ok_or(Fault::InflationLimit)?;
+    fn spend(&mut self, read: usize, cost: usize) -> Result<(), Fault> {
+        let earned = self.allowance.saturating_add(read * self.ratio);
+        self.allowance = earned.checked_sub(cost).ok_or(Fault::InflationLimit)?;
         Ok(())
     }
 }

@@ -29,6 +29,8 @@ pub struct Dialect {
     pub stops_after_tools: bool,
     /// The API has no terminal event: a body that ends cleanly is complete.
     pub ends_with_body: bool,
+    /// `[DONE]` is the API's terminal event.
+    pub ends_with_done: bool,
     /// Counts that come in response headers.
     pub headers: &'static [(&'static str, Counter)],
 }
@@ -43,6 +45,7 @@ impl Dialect {
             batches: false,
             stops_after_tools: false,
             ends_with_body: false,
+            ends_with_done: false,
             headers: &[],
         }
     }

@@ -11,7 +11,9 @@ use crate::record::Fault;
 #[derive(Clone, Copy)]
 pub enum Item<'a> {
     Event(&'a Event, &'static Dialect),
-    /// `[DONE]`, or the end of a body that is one JSON value.
+    /// `[DONE]`, which ends only some dialects.
+    Done(&'static Dialect),
+    /// The end of a body that is one JSON value.
     End,
     /// Something that could not be read. What follows it may be.
     Skipped(Fault),
@@ -171,13 +173,13 @@ impl Documents {
         let is_ping = ping || matches!(&event.kind[..], b"ping" | b"keepalive");
         let read = match event.recognised || event.error {
             false => Read::Nothing,
-            true if event.done || event.error => Read::Last,
+            true if event.done || event.error || event.is_entire => Read::Last,
             true if event.deltas().iter().any(|delta| delta.finish.is_some()) => Read::Last,
             true => Read::Part,
         };
         match state {
             _ if read != Read::Nothing => to(Item::Event(event, dialect)),
-            State::Sentinel(seen) if seen == DONE.len() => to(Item::End),
+            State::Sentinel(seen) if seen == DONE.len() => to(Item::Done(dialect)),
             _ if is_ping => {}
             State::Complete => to(Item::Skipped(Fault::UnknownShape)),
             _ => to(Item::Skipped(Fault::MalformedEvent)),

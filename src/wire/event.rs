@@ -32,6 +32,10 @@ pub enum Field {
     Tool,
     /// Output that is not text, such as audio.
     Media,
+    /// A list of generated tokens, which stands in for text where a server sends none.
+    TokenIds,
+    /// A group that only an answer that is not streamed has.
+    Entire,
     /// Text whose meaning the dialect settles from the rest of the document.
     Unsettled,
     /// Unsettled text that also ends the answer.
@@ -57,6 +61,12 @@ pub struct Event {
     /// Choices beyond [`MAX_CHOICES`] were dropped.
     pub overflowed: bool,
     pub(super) recognised: bool,
+    /// It has the shape of an answer that is not streamed, with or without a finish reason.
+    pub(super) is_entire: bool,
+    has_token_ids: bool,
+    /// Whether the response has had text, and the sum of its counts, for dialects that need them.
+    has_had_text: bool,
+    pub(super) so_far: Usage,
     pub(super) kind: SmallVec<[u8; 32]>,
     pub(super) flag: bool,
     pub(super) unsettled: Text,
@@ -114,6 +124,15 @@ impl Event {
         self.unsettled = text;
     }
 
+    /// Token ids are output until there is text. After that, ids alone are half a character or an
+    /// end token.
+    pub(super) fn settle_token_ids(&mut self) {
+        self.has_had_text |= self.open.answer.len > 0;
+        // A report on the prompt's progress can hold a placeholder.
+        let has_generated = self.usage.output() != Some(0);
+        self.open.media |= self.has_token_ids && has_generated && !self.has_had_text;
+    }
+
     /// Stops keeping text, once it is known that no tokenizer will count it.
     pub(super) fn keep_no_text(&mut self) {
         self.keeper.share = None;
@@ -128,6 +147,7 @@ impl Event {
     pub(super) fn clear(&mut self) {
         (self.usage, self.usage_choice) = Default::default();
         (self.error, self.done, self.overflowed, self.recognised, self.flag) = Default::default();
+        (self.is_entire, self.has_token_ids) = (false, false);
         (self.closed, self.keeper.kept) = (0, 0);
         self.kind.clear();
         self.unsettled.clear();
@@ -172,6 +192,7 @@ impl Visitor<Field> for Event {
             return;
         }
         self.open.media |= field == Field::Media;
+        self.has_token_ids |= field == Field::TokenIds && piece.iter().any(u8::is_ascii_digit);
         let text = match field {
             Field::Unsettled | Field::Whole => Some(&mut self.unsettled),
             _ => self.open.text_of(field),
@@ -182,9 +203,10 @@ impl Visitor<Field> for Event {
     }
 
     fn end(&mut self, field: Field) {
-        self.recognised |= !matches!(field, Field::Unsettled | Field::Whole);
+        self.recognised |= !matches!(field, Field::Unsettled | Field::Whole | Field::TokenIds);
         match field {
             Field::Whole => self.done = true,
+            Field::Entire => self.is_entire = true,
             Field::Choice => self.close_choice(),
             Field::Part if mem::take(&mut self.flag) => self.settle(Field::Reasoning(0)),
             Field::Part => self.settle(Field::Answer),
@@ -208,6 +230,10 @@ pub struct Delta {
 impl Delta {
     pub fn index(&self) -> u32 {
         self.index.unwrap_or(0)
+    }
+
+    pub fn text_bytes(&self) -> u64 {
+        self.answer.len + self.reasoning.len + self.tool.len
     }
 
     pub fn has_answer(&self) -> bool {

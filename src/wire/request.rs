@@ -129,6 +129,7 @@ pub struct RequestReader {
     parser: Option<Parser<Field>>,
     decoder: Result<Option<Box<Decoder>>, Fault>,
     bom: Bom,
+    is_cut_short: bool,
 }
 
 impl RequestReader {
@@ -150,6 +151,7 @@ impl RequestReader {
             parser: Some(Parser::new(&DOCUMENT)),
             decoder: Decoder::new(content_encoding, Inflation::REQUEST, decoders),
             bom: Bom::EXPECTED,
+            is_cut_short: true,
         }
     }
 
@@ -180,7 +182,14 @@ impl RequestReader {
             Ok(Some(decoder)) => decoder.feed(bytes, &mut read),
             Err(fault) => Err(*fault),
         };
-        decoded.and(result).inspect_err(|_| self.close())
+        let result = decoded.and(result);
+        self.is_cut_short = result.is_ok() && !parser.is_done();
+        result.inspect_err(|_| self.close())
+    }
+
+    /// The document has not reached its end. Of one that cannot be read, that is not known.
+    pub fn is_cut_short(&self) -> bool {
+        self.is_cut_short
     }
 
     /// Frees what only reading needs.

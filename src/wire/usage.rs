@@ -33,6 +33,13 @@ impl Usage {
         }
     }
 
+    /// Adds the counts of another part of the same request.
+    pub(super) fn add(&mut self, part: &Self) {
+        for (sum, count) in self.0.iter_mut().zip(part.0) {
+            *sum = count.map(|count| count.saturating_add(sum.unwrap_or(0))).or(*sum);
+        }
+    }
+
     /// The whole prompt, cached part included.
     pub fn input(&self) -> Option<u64> {
         let in_parts = || Some(self.get(Counter::UncachedInput)? + self.cached().unwrap_or(0));

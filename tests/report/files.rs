@@ -120,8 +120,7 @@ fn a_file_that_gives_no_record_is_named_with_the_cause() {
 
     let utf16 = |text: &str| text.encode_utf16().flat_map(u16::to_le_bytes).collect();
     for (bytes, cause) in [
-        (Vec::new(), "it is empty"),
-        (b"a,b\n1,2\n".into(), "line 1: not JSON"),
+        (b"a,b\n1,2\n".to_vec(), "line 1: not JSON"),
         (utf16(&format!("\u{feff}{}", log())), "UTF-16"),
         (utf16(&log()), "UTF-16"),
         (b"\x28\xb5\x2f\xfd\x00".into(), "zstdcat"),
@@ -130,6 +129,20 @@ fn a_file_that_gives_no_record_is_named_with_the_cause() {
         let message = refused();
         assert!(message.contains("that.jsonl") && message.contains(cause), "{message}");
         assert_eq!(message.lines().count(), 1, "{message}");
+    }
+}
+
+#[test]
+fn an_empty_file_is_an_error_only_if_no_other_has_records() {
+    let empty = tempfile::NamedTempFile::new().unwrap();
+    let path = empty.path().to_str().unwrap();
+    let found = report(&[path, "-"], log());
+    assert_eq!(found["input"]["records"], 300);
+    assert_eq!(found["warnings"], json!([format!("{path} is empty")]));
+    for files in [&[path][..], &[path, "-"]] {
+        assert!(
+            refusal(files, "").contains(&format!("{path} has no request record (it is empty)"))
+        );
     }
 }
 

@@ -62,7 +62,10 @@ impl Answer {
         for choice in &self.choices {
             let Some((first, last)) = choice.outputs else { continue };
             span += last.saturating_sub(first);
-            spent += choice.spent.unwrap_or(1);
+            spent += choice.spent.map_or(1, |spent| match output.source {
+                TokenSource::Tokenizer => spent.shown,
+                TokenSource::Usage | TokenSource::Estimate => spent.all,
+            });
             has_gap |= choice.events > 1;
             has_count |= choice.spent.is_some();
         }

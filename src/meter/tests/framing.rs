@@ -128,3 +128,33 @@ fn what_follows_megabytes_of_a_document_is_found() {
     let exchange = body.as_bytes().chunks(8191).fold(exchange, |to, piece| to.send(0, piece));
     assert_logged!(exchange.end(0, Ending::Clean), { "model": "last", "input_tokens": 77 });
 }
+
+#[test]
+fn a_whole_answer_to_a_stream_request_needs_no_finish_reason() {
+    let chat = json!([{ "message": { "content": "Hi" }, "finish_reason": null }]);
+    let (usage, output) = (counts(5, 3), json!({ "output_tokens": 3 }));
+    for (path, body) in [
+        (CHAT, json!({ "choices": chat, "usage": usage })),
+        (
+            "/v1/completions",
+            json!({ "object": "text_completion", "choices": [{ "text": "Hi" }], "usage": usage }),
+        ),
+        (
+            "/v1/messages",
+            json!({ "type": "message", "content": [{ "text": "Hi" }], "usage": output }),
+        ),
+        ("/v1/responses", json!({ "output": [], "usage": output })),
+    ] {
+        assert_logged!(read(path, STREAM, JSON, body.to_string()), {
+            "outcome": "completed", "streamed": false, "ttft_seconds": null, "output_tokens": 3,
+        }, path);
+    }
+}
+
+#[test]
+fn an_array_of_scores_is_summed_whatever_its_length() {
+    let scores = json!(vec![json!({ "score": 0.1, "meta_info": { "prompt_tokens": 5 } }); 1100]);
+    assert_logged!(read("/v1/rerank", "{}", JSON, scores.to_string()), {
+        "outcome": "completed", "input_tokens": 5500,
+    });
+}

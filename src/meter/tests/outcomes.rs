@@ -29,8 +29,9 @@ fn the_answer_and_the_ending_decide_the_outcome() {
         (token(), Ending::ClientFailed("stuck"), Cancelled, Some("stuck")),
         (token(), Ending::Shutdown, Shutdown, Some("drain_deadline")),
         (unknown.clone() + DONE, Ending::Clean, Unreadable, Some("unknown_shape")),
-        (token() + &unknown, Ending::Clean, Unreadable, Some("unknown_shape")),
-        (token() + "data: {]\n\n", Ending::Clean, Unreadable, Some("malformed_event")),
+        (token() + &unknown, Ending::Clean, Truncated, Some("ended_early")),
+        (token() + "Internal Server Error", Ending::Clean, Truncated, Some("ended_early")),
+        (token() + "data: {]\n\n", Ending::Clean, Truncated, Some("ended_early")),
     ] {
         let record = Exchange::stream().send(100, &body).end(200, ending);
         let verdict = match outcome {
@@ -150,5 +151,29 @@ fn a_meter_that_gives_up_keeps_an_outcome_that_was_certain() {
         let mut exchange = Exchange::stream().send(10, body);
         exchange.meter.go_blind(exchange.waits.moment(ms(20)), Fault::Panic, &mut exchange.seen);
         assert_eq!(exchange.send(30, DONE).end(30, Ending::Clean).outcome, outcome);
+    }
+}
+
+#[test]
+fn done_does_not_stand_in_for_another_terminal_event() {
+    let responses = sse(json!({ "type": "response.output_text.delta", "delta": "a" }));
+    let anthropic = sse(json!({ "type": "content_block_delta", "delta": { "text": "a" } }));
+    let stop = sse(json!({ "type": "message_delta", "delta": { "stop_reason": "end_turn" } }));
+    for (path, body, outcome) in [
+        ("/v1/responses", responses, Truncated),
+        ("/v1/messages", anthropic.clone(), Truncated),
+        ("/v1/messages", anthropic + &stop, Completed),
+        ("/generate", sse(json!({ "text": "a", "meta_info": {} })), Completed),
+    ] {
+        assert_eq!(read(path, STREAM, SSE, body + DONE).outcome, outcome, "{path}");
+    }
+}
+
+#[test]
+fn a_request_that_never_arrived_whole_has_no_tokens() {
+    for ending in [Ending::ClientLeft, Ending::ClientFailed("stuck"), Ending::Timeout("head")] {
+        assert_logged!(Exchange::post(CHAT, r#"{"prompt":"12345678"#).end(50, ending), {
+            "input_tokens": null, "output_tokens": null,
+        });
     }
 }

@@ -52,6 +52,7 @@ fn objectives() -> impl Strategy<Value = Objectives> {
 fn steps() -> impl Strategy<Value = Vec<(u64, Step)>> {
     let odd = vec![role(), finish(1), ERROR.into(), "data: {]\n\n".into(), ":\n\n".into()];
     let event = prop_oneof![
+        1 => Just(Step::Send("data: keep-alive\n\n".into())),
         6 => Just(Step::Send(token())),
         1 => Just(Step::SendAfterWait(token())),
         1 => Just(Step::Send(delta(1, json!({ "reasoning": "Hm" })))),

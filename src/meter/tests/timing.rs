@@ -206,3 +206,29 @@ fn one_choices_running_count_does_not_cover_another_choice() {
         "output_tokens": 9, "output_tokens_source": "estimate",
     });
 }
+
+#[test]
+fn token_ids_are_output_where_there_is_no_text() {
+    let sglang = |ids: &[u32]| sse(json!({ "output_ids": ids, "meta_info": {} }));
+    assert_eq!(outputs_among("/generate", SSE, &[&[][..], &[7], &[7, 8]].map(sglang)), [1, 2]);
+    let llama =
+        |(text, count)| sse(json!({ "content": text, "tokens": [7], "tokens_predicted": count }));
+    let events = [("", 0), ("", 1), ("a", 2), ("", 3)].map(llama);
+    assert_eq!(outputs_among("/completion", SSE, &events), [1, 2]);
+}
+
+#[test]
+fn a_tokenizers_count_is_not_reduced_by_thoughts_that_it_never_saw() {
+    for thoughts in [0, 8, 500] {
+        let exchange = Exchange::post("/models/m:streamGenerateContent", "{}").head(0, 200, SSE);
+        let exchange = (2..=11).fold(exchange, |exchange, count| {
+            let parts = json!([{ "text": if count == 2 { " a a" } else { " a" } }]);
+            let usage = json!({ "candidatesTokenCount": count, "thoughtsTokenCount": thoughts });
+            let event = json!({ "candidates": [{ "content": { "parts": parts } }], "usageMetadata": usage });
+            exchange.send(count * 10, sse(event))
+        });
+        let recount = Recount { input: None, output: Some((0, 11)) };
+        let (record, _) = exchange.settle(110, Ending::ClientLeft, |_| recount);
+        assert_logged!(record, { "tpot_seconds": 0.01 }, thoughts);
+    }
+}

@@ -179,10 +179,12 @@ fn an_error_is_judged_before_its_body_ends() {
 }
 
 #[test]
-fn no_deadline_runs_once_the_answer_is_finished_or_unreadable() {
-    for body in [token() + &finish(0), sse(json!({ "news": 1 }))] {
-        assert_eq!(stream(WITH_E2E).send(100, body).progress(60_000).verdict, None);
-    }
+fn no_deadline_runs_once_the_answer_is_finished() {
+    assert_eq!(stream(WITH_E2E).send(100, token() + &finish(0)).progress(60_000).verdict, None);
+}
+
+#[test]
+fn a_known_event_after_an_unknown_one_brings_the_deadline_back() {
     stream(CHATTY).send(10, sse(json!({ "news": 1 })) + &role()).misses_after(500, SlowStart);
 }
 
@@ -255,4 +257,19 @@ fn a_log_line_with_few_fields_is_judged_by_those() {
             "{fields}"
         );
     }
+}
+
+#[test]
+fn a_stream_of_unknown_shapes_misses_only_by_falling_silent() {
+    const UNKNOWN: &str = "data: keep-alive\n\n";
+    let foreign = || stream(CHATTY).send(100, UNKNOWN);
+    foreign().misses_after(600, SlowStart);
+    assert_eq!(foreign().end(900, Ending::Timeout("silence")).verdict, SlowStart);
+    assert_eq!(foreign().send(700, UNKNOWN).end(700, Ending::Clean).verdict, SlowStart);
+    assert_eq!(foreign().send(200, DONE).end(9000, Ending::Clean).verdict, Excluded);
+    assert_eq!(foreign().wait(Wait::Read, 100, 800).end(900, Ending::Clean).verdict, Excluded);
+    let flowing = (1..9).fold(foreign(), |exchange, i| exchange.send(i * 500, UNKNOWN));
+    assert_logged!(flowing.end(4000, Ending::Clean), {
+        "verdict": "excluded", "unreadable_silence_seconds": 0.5,
+    });
 }

@@ -65,7 +65,9 @@ impl Write for Sink {
 }
 
 fn decoder(name: &str, allowance: usize, budget: &Budget) -> Box<Decoder> {
-    Decoder::new(Some(name.as_bytes()), Inflation { allowance }, budget).unwrap().unwrap()
+    Decoder::new(Some(name.as_bytes()), Inflation { allowance, ..Inflation::RESPONSE }, budget)
+        .unwrap()
+        .unwrap()
 }
 
 fn feed(decoder: &mut Decoder, encoded: &[u8], size: usize) -> Result<Vec<u8>, Fault> {
@@ -170,7 +172,7 @@ fn a_bomb_stops_at_what_its_size_has_earned() {
 #[test]
 fn a_body_that_compresses_like_text_has_no_limit() {
     let text = digits(300_000);
-    let mut decoder = decoder("gzip", 0, &Budget::new(1 << 20));
+    let mut decoder = decoder("gzip", Inflation::RESTART, &Budget::new(1 << 20));
     assert!(feed(&mut decoder, &Format::Gzip.encode(&[&text]), 1000) == Ok(text));
 }
 
@@ -211,4 +213,32 @@ fn no_zstd_frame_gets_more_than_its_share() {
 
     let larger_second = [&Format::Zstd.encode(&[b"a"])[..], &of_16_mib].concat();
     assert_eq!(decode("zstd", &larger_second, 1), Err(Fault::CorruptEncoding));
+}
+
+fn decode_request(format: Format, encoded: &[u8], size: usize) -> Result<Vec<u8>, Fault> {
+    let (name, budget) = (format.name().as_bytes(), Budget::new(DECODER_BUDGET));
+    feed(&mut Decoder::new(Some(name), Inflation::REQUEST, &budget)?.unwrap(), encoded, size)
+}
+
+#[test]
+fn a_small_request_cannot_ask_for_much_work() {
+    for format in Format::ALL {
+        let ids = format.encode(&[&b"1,".repeat(250_000)]);
+        assert_eq!(decode_request(format, &ids, 4096).err(), Some(Fault::InflationLimit));
+    }
+    for format in [Format::Gzip, Format::Zstd] {
+        let empty = format.encode(&[]).repeat(300);
+        assert_eq!(decode_request(format, &empty, 4096), Err(Fault::InflationLimit), "{format:?}");
+    }
+}
+
+#[test]
+fn flushes_and_cuts_cost_nothing() {
+    let text = digits(20_000);
+    for format in Format::ALL {
+        let encoded = format.encode(&text.chunks(20).collect::<Vec<_>>());
+        for size in [1, 7, usize::MAX] {
+            assert!(decode_request(format, &encoded, size).as_ref() == Ok(&text), "{format:?}");
+        }
+    }
 }

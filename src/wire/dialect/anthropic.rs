@@ -48,6 +48,7 @@ fn settle(event: &mut Event) {
     let kind = &event.kind[..];
     event.error |= kind == b"error";
     event.done = kind == b"message_stop";
+    event.is_entire = kind == b"message";
     event.recognised |= kind.starts_with(b"message")
         || kind.starts_with(b"content_block")
         || event.open.finish.is_some();

@@ -7,7 +7,6 @@ pub static RERANK: Dialect = named("rerank");
 
 const fn named(name: &'static str) -> Dialect {
     Dialect {
-        batches: true,
         headers: &[("x-compute-tokens", Counter::Input)],
         ..Dialect::new(name, Either(&[DOCUMENT, Value(Mark)]), settle)
     }
@@ -43,6 +42,8 @@ fn settle(event: &mut Event) {
     event.usage.fall_back(Counter::Input, Counter::Total);
     if !event.usage.is_empty() {
         event.recognised = true;
-        event.close_counted_choice();
+        // Each element of an array counts only itself.
+        event.so_far.add(&event.usage);
+        event.usage = event.so_far;
     }
 }

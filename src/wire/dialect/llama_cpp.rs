@@ -9,6 +9,7 @@ pub static LLAMA_CPP: Dialect =
 const DOCUMENT: Shape<Field> = Object(&[
     ("index", Value(Index)),
     ("content", Text(Answer)),
+    ("tokens", Raw(TokenIds)),
     ("stop", Value(Done)),
     ("tokens_predicted", count(Counter::Output)),
     ("tokens_evaluated", count(Counter::Input)),
@@ -30,5 +31,6 @@ fn settle(event: &mut Event) {
     if std::mem::take(&mut event.done) {
         event.open.finish.get_or_insert(FinishReason::Other);
     }
+    event.settle_token_ids();
     event.close_counted_choice();
 }

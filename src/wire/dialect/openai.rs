@@ -2,10 +2,14 @@
 
 use super::llama_cpp;
 use super::prelude::*;
+use crate::wire::json::Keys;
 
-pub static CHAT: Dialect = Dialect::new("openai_chat", DOCUMENT, settle);
-pub static COMPLETIONS: Dialect =
-    Dialect { batches: true, ..Dialect::new("openai_completions", DOCUMENT, settle) };
+pub static CHAT: Dialect = named("openai_chat");
+pub static COMPLETIONS: Dialect = Dialect { batches: true, ..named("openai_completions") };
+
+const fn named(name: &'static str) -> Dialect {
+    Dialect { ends_with_done: true, ..Dialect::new(name, DOCUMENT, settle) }
+}
 
 const DOCUMENT: Shape<Field> = Object(&[
     ("id", Value(Id)),
@@ -23,15 +27,15 @@ const CHOICE: Shape<Field> = Group(
     Choice,
     &[
         ("index", Value(Index)),
-        ("delta", MESSAGE),
+        ("delta", Object(MESSAGE)),
         ("finish_reason", Value(Finish)),
-        ("message", MESSAGE),
+        ("message", Group(Entire, MESSAGE)),
         ("text", Text(Answer)),
         ("error", Value(Error)),
     ],
 );
 
-const MESSAGE: Shape<Field> = Object(&[
+const MESSAGE: Keys<Field> = &[
     ("content", Either(&[Text(Answer), Array(&MISTRAL_PART)])),
     ("reasoning", Text(Reasoning(0))),
     ("reasoning_content", Text(Reasoning(1))),
@@ -43,7 +47,7 @@ const MESSAGE: Shape<Field> = Object(&[
     ("tool_calls", TOOL_CALLS),
     ("function_call", FUNCTION),
     ("audio", Object(&[("data", Raw(Media)), ("transcript", Text(Answer))])),
-]);
+];
 
 const MISTRAL_PART: Shape<Field> = Object(&[
     ("text", Text(Answer)),
@@ -72,6 +76,8 @@ fn settle(event: &mut Event) {
     event.error |= &event.kind[..] == b"error";
     event.recognised |=
         event.usage.get(Counter::Output).is_some() || &event.kind[..] == b"chat.completion.chunk";
+    // A completion has the shape of its chunks, which seldom have counts before their end.
+    event.is_entire |= &event.kind[..] == b"text_completion" && event.usage.output().is_some();
 
     // llama.cpp, known by its timings, never reports a sum over the choices.
     let never_summed = event.usage.get(Counter::UncachedInput).is_some();

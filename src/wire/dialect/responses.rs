@@ -52,6 +52,7 @@ fn settle(event: &mut Event) {
     event.error |= &event.kind[..] == b"error";
     let Some(kind) = event.kind.strip_prefix(b"response.") else {
         event.recognised |= event.open.finish.is_some() || !event.usage.is_empty();
+        event.is_entire = true;
         return event.close_choice();
     };
     event.recognised = true;

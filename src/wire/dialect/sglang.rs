@@ -3,11 +3,16 @@
 use super::prelude::*;
 use crate::wire::event::MAX_CHOICES;
 
-pub static SGLANG: Dialect =
-    Dialect { batches: true, text_prefix: PREFIX, ..Dialect::new("sglang", DOCUMENT, settle) };
+pub static SGLANG: Dialect = Dialect {
+    batches: true,
+    ends_with_done: true,
+    text_prefix: PREFIX,
+    ..Dialect::new("sglang", DOCUMENT, settle)
+};
 
 const DOCUMENT: Shape<Field> = Object(&[
     ("text", Text(Answer)),
+    ("output_ids", Raw(TokenIds)),
     ("index", Value(Index)),
     (
         "meta_info",
@@ -31,6 +36,7 @@ const DOCUMENT: Shape<Field> = Object(&[
 ]);
 
 fn settle(event: &mut Event) {
+    event.settle_token_ids();
     drop_repeated_text(event);
     event.close_counted_choice();
 }
