@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming};
 use hyper::client::conn::http2;
+use hyper::header::{SERVER, TRANSFER_ENCODING};
 use hyper::rt::Executor;
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
@@ -85,7 +86,10 @@ impl Shelf {
                 }
             };
             let mut failure = match sent {
-                Ok(response) => return Ok((response, Lease { shelf: self, connection })),
+                Ok(response) => {
+                    let is_last = is_closed_unannounced(&response);
+                    return Ok((response, Lease { shelf: self, connection, is_last }));
+                }
                 Err(failure) => failure,
             };
             if let Connection::Http2(refusing) = &connection
@@ -159,6 +163,14 @@ impl Shelf {
     }
 }
 
+/// llama.cpp promises keep-alive and then closes after each stream. On a busy machine that comes
+/// late enough for the next request to be sent, and lost.
+fn is_closed_unannounced(response: &Response<Incoming>) -> bool {
+    let headers = response.headers();
+    headers.contains_key(TRANSFER_ENCODING)
+        && headers.get(SERVER).is_some_and(|server| server == "llama.cpp")
+}
+
 enum Connection {
     Http1(Box<Line>),
     Http2(Rc<Multiplexed>),
@@ -168,6 +180,8 @@ enum Connection {
 pub(super) struct Lease {
     shelf: Rc<Shelf>,
     connection: Connection,
+    /// No response will follow this one.
+    is_last: bool,
 }
 
 impl Lease {
@@ -186,6 +200,7 @@ impl Lease {
     /// For a connection on which both bodies have ended.
     pub(super) fn give_back(self, now: Instant) {
         match self.connection {
+            Connection::Http1(_) if self.is_last => {}
             Connection::Http1(line) => {
                 let mut idle = self.shelf.idle.borrow_mut();
                 if idle.len() == MAX_IDLE {

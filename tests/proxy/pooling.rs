@@ -35,6 +35,19 @@ async fn a_connection_that_the_upstream_closed_or_spoke_on_while_idle_is_not_use
 }
 
 #[tokio::test]
+async fn a_connection_is_not_used_after_a_stream_from_llama_cpp_which_is_about_to_close_it() {
+    let (tap, upstream) = Tap::with_upstream("");
+    let (mut client, mut server) = tap.waiting(&upstream).await;
+    let head = "HTTP/1.1 200 OK\r\nServer: llama.cpp\r\nKeep-Alive: timeout=5, max=100\r\n\
+                Transfer-Encoding: chunked\r\n\r\n";
+    server.send(format!("{head}{}{}", chunk("data: [DONE]\n\n"), chunk(""))).await;
+    assert_eq!(client.message().await.status(), 200);
+    client.send(chat()).await;
+    assert!(!server.has_more().await);
+    upstream.request().await.0.begin_stream(&mut client).await;
+}
+
+#[tokio::test]
 async fn bytes_beyond_a_response_never_answer_the_next_request() {
     let upstream =
         Upstream::new().serving(|_| response(200, "", "yours") + &response(200, "", "another's"));
