@@ -85,6 +85,8 @@ def objectives(llama: str, concurrency: int) -> tuple[int, int]:
 
 
 def logged(records: list[Record]) -> Account:
+    if failed := [record for record in records if record["outcome"] != "completed"]:
+        sys.exit(f"{len(failed)} requests did not complete, the first being: {failed[0]}")
     requests = {record["request_id"]: Request.logged(record) for record in records}
     return Account(requests, sum(record["verdict"] == "good" for record in records))
 
@@ -103,11 +105,15 @@ def aiperf(load: Load) -> Account:
     )
     names = "input_sequence_length", "output_sequence_length"
     times = "time_to_first_token", "inter_token_latency"
+    lines = (load.folder / "profile_export.jsonl").read_text().splitlines()
+    records = [json.loads(line) for line in lines]
+    if errors := [record["error"] for record in records if record.get("error")]:
+        sys.exit(f"{len(errors)} of AIPerf's requests failed, the first with: {errors[0]}")
     requests = {
         record["metadata"]["x_request_id"]: Request(
             *(record["metrics"][name]["value"] for name in (*names, *times))
         )
-        for record in map(json.loads, (load.folder / "profile_export.jsonl").open())
+        for record in records
     }
     summary = json.loads((load.folder / "profile_export_aiperf.json").read_text())
     return Account(requests, round(summary["good_request_count"]["avg"]))
