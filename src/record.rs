@@ -302,6 +302,17 @@ mod tests {
     }
 
     #[test]
+    fn the_reference_has_every_field_and_no_other() {
+        let line = include_str!("../tests/data/requests-v1.jsonl").lines().next().unwrap();
+        let written = serde_json::to_value(serde_json::from_str::<Record>(line).unwrap()).unwrap();
+        let rows = include_str!("../docs/request-log.md").lines();
+        let mut documented: Vec<_> =
+            rows.filter_map(|row| row.strip_prefix("| `")?.split('`').next()).collect();
+        documented.sort_unstable();
+        assert_eq!(documented, written.as_object().unwrap().keys().collect::<Vec<_>>());
+    }
+
+    #[test]
     fn a_name_is_cut_between_characters() {
         assert_eq!(name_from("好".repeat(100).as_bytes()), "好".repeat(85));
         assert_eq!(name_from(&[b'a'; 300]), "a".repeat(256));

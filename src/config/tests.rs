@@ -358,6 +358,11 @@ fn the_examples_load_the_same_however_they_are_saved() {
     assert!(error(&[b'#'; (1 << 20) + 1]).contains("larger than 1 MiB"));
 }
 
+#[test]
+fn the_first_releases_file_still_loads() {
+    read(&project_file("tests/data/config-0.1.toml"), &Flags::default()).unwrap();
+}
+
 /// Each key under its table, as `slo.match.model`. A table that has keys of its own is left out.
 fn all_keys() -> BTreeSet<String> {
     let paths = keys::TABLES.iter().flat_map(|(table, keys)| {

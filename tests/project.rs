@@ -1,0 +1,177 @@
+//! Holds the project to what it says of itself: its layers, its promised names and its links.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+#[test]
+fn imports_follow_the_table_of_modules() {
+    let (page, mut above) = (read("docs/architecture.md"), BTreeSet::new());
+    for row in rows(&page) {
+        let module = quoted(row[0]).next().unwrap();
+        let stated: BTreeSet<_> = quoted(row[2]).collect();
+        assert!(stated.is_subset(&above), "{module} uses a module below it");
+        let code = code_of(module);
+        let used = code.split("crate::").skip(1).flat_map(|path| match path.strip_prefix('{') {
+            Some(list) => list.split('}').next().unwrap().split(',').map(first_word).collect(),
+            None => vec![first_word(path)],
+        });
+        assert_eq!(
+            used.filter(|&used| used != module).collect::<BTreeSet<_>>(),
+            stated,
+            "{module}"
+        );
+        above.insert(module);
+    }
+    let library = read("src/lib.rs");
+    assert_eq!(
+        library
+            .lines()
+            .filter_map(|line| line.strip_prefix("mod "))
+            .map(first_word)
+            .collect::<BTreeSet<_>>(),
+        above
+    );
+    assert_eq!(
+        library.lines().filter(|line| line.starts_with("pub")).collect::<Vec<_>>(),
+        ["pub use cli::main;"]
+    );
+}
+
+#[test]
+fn the_metering_core_has_no_io_and_no_clock() {
+    for module in ["budget", "record", "wire", "slo", "meter"] {
+        let code = code_of(module);
+        for word in [
+            "tokio",
+            "hyper",
+            "tracing",
+            "Instant",
+            "SystemTime",
+            "::now(",
+            "std::env",
+            "std::fs",
+            "std::net",
+            "std::process",
+            "std::thread",
+            "stdout",
+            "stderr",
+            "println",
+        ] {
+            assert!(!code.contains(word), "{module} has {word}");
+        }
+    }
+}
+
+/// The unit tests of `config`, `metrics` and `record` hold these pages to the code.
+#[test]
+fn every_released_name_is_still_there() {
+    let mut names = BTreeSet::new();
+    for command in ["", "check", "demo", "report"] {
+        for word in options(command) {
+            names.insert(format!("tokentap {command} {word}").replace("  ", " "));
+        }
+    }
+    for page in ["metrics", "request-log", "measures"] {
+        for row in rows(&read(&format!("docs/{page}.md"))) {
+            let labels = if row[0].contains("tokentap_") { row[1] } else { "" };
+            names.insert(format!("{page}: {} {labels}", row[0]).replace('`', "").trim_end().into());
+        }
+    }
+    let released: BTreeSet<String> =
+        read("tests/data/names.txt").lines().map(String::from).collect();
+    assert_eq!(released.difference(&names).collect::<Vec<_>>(), [""; 0], "released, and gone");
+    let new: Vec<&str> = names.difference(&released).map(String::as_str).collect();
+    assert!(new.is_empty(), "add to tests/data/names.txt:\n{}", new.join("\n"));
+}
+
+#[test]
+fn every_flag_and_variable_is_documented() {
+    for (command, page) in [("", "docs/configuration.md"), ("report", "docs/capacity.md")] {
+        let page = read(page);
+        for option in options(command)
+            .iter()
+            .filter(|option| command.is_empty() || !option.to_lowercase().contains("slo"))
+        {
+            assert!(page.contains(&format!("`{option}")), "{option}");
+        }
+    }
+}
+
+#[test]
+fn every_link_leads_somewhere() {
+    let top = ["README.md", "CONTRIBUTING.md", "SECURITY.md"].map(PathBuf::from);
+    let pages =
+        files(Path::new("docs")).into_iter().filter(|file| file.extension().unwrap() == "md");
+    for page in pages.chain(top) {
+        let text = read(&page);
+        for link in text.split("](").skip(1).map(|rest| rest.split(')').next().unwrap()) {
+            let (path, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target =
+                if path.is_empty() { page.clone() } else { page.parent().unwrap().join(path) };
+            let is_there = target.exists()
+                && (anchor.is_empty() || anchors(&read(&target)).any(|it| it == anchor));
+            assert!(is_there || link.starts_with("https://"), "{}: {link}", page.display());
+        }
+    }
+}
+
+/// The flags and variables that a command's help defines.
+fn options(command: &str) -> BTreeSet<String> {
+    let mut program = Command::new(env!("CARGO_BIN_EXE_tokentap"));
+    let help =
+        program.env_clear().args(command.split_whitespace()).arg("--help").output().unwrap().stdout;
+    let help = String::from_utf8(help).unwrap();
+    let flags = help.lines().filter_map(|line| line.strip_prefix("      --"));
+    let flags = flags.map(|line| format!("--{}", line.split(' ').next().unwrap()));
+    flags.chain(help.split("[env:").skip(1).map(|rest| first_word(rest).into())).collect()
+}
+
+fn anchors(page: &str) -> impl Iterator<Item = String> {
+    page.lines().filter(|line| line.starts_with('#')).map(|heading| {
+        let words = heading.trim_start_matches(['#', ' ']).to_lowercase().replace(' ', "-");
+        words.replace(|c: char| !c.is_alphanumeric() && !"-_".contains(c), "")
+    })
+}
+
+/// The cells of each table row that begins with a name in code.
+fn rows(page: &str) -> impl Iterator<Item = Vec<&str>> {
+    let rows = page.lines().filter(|line| line.starts_with("| `"));
+    rows.map(|row| row[1..].split('|').map(str::trim).collect())
+}
+
+fn quoted(text: &str) -> impl Iterator<Item = &str> {
+    text.split('`').skip(1).step_by(2)
+}
+
+fn first_word(text: &str) -> &str {
+    text.trim_start().split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap()
+}
+
+/// A module's source, without its tests and its comments.
+fn code_of(module: &str) -> String {
+    let root = Path::new("src").join(module);
+    let is_code = |file: &PathBuf| {
+        file.extension().unwrap() == "rs" && !file.to_string_lossy().contains("/tests")
+    };
+    let sources =
+        files(&root).into_iter().filter(is_code).chain([root.with_extension("rs")]).map(read);
+    let sources: String =
+        sources.map(|source| source.split("\nmod tests {").next().unwrap().to_owned()).collect();
+    sources
+        .lines()
+        .filter(|line| !line.trim_start().starts_with("//"))
+        .collect::<Vec<_>>()
+        .join("\n")
+}
+
+fn files(folder: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path());
+    entries.flat_map(|path| if path.is_dir() { files(&path) } else { vec![path] }).collect()
+}
+
+/// Tests run in the package's folder.
+fn read(path: impl AsRef<Path>) -> String {
+    fs::read_to_string(&path).unwrap_or_else(|error| panic!("{}: {error}", path.as_ref().display()))
+}
