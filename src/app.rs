@@ -17,7 +17,7 @@ use tracing::{info, warn};
 
 use crate::admin::Admin;
 use crate::config::{Config, Flags, Shutdown};
-use crate::log::Log;
+use crate::log::{self, Log};
 use crate::metrics::{self, Metrics};
 use crate::proxy::{self, Listener, Plan, Proxy};
 use crate::tokens::Library;
@@ -46,7 +46,9 @@ pub fn run(flags: Flags) -> Result<(), String> {
 
 /// Loads all that a start would, and binds nothing. Returns what to tell the user.
 pub fn check(flags: &Flags) -> Result<String, String> {
-    let config = Plan::load(Config::load(flags)?, &mut Library::default())?.config;
+    let mut config = Plan::load(Config::load(flags)?, &mut Library::default())?.config;
+    // Only a notice, since a file is often checked on another host than the one that runs it.
+    config.notices.extend(config.request_log.as_ref().and_then(log::obstacle).map(String::from));
     let notices: String = config.notices.iter().map(|notice| format!("note: {notice}\n")).collect();
     let series = metrics::most_series(&config, Instant::now());
     Ok(format!(
@@ -99,8 +101,14 @@ impl App {
             let proxy = Proxy::new(plan, metrics.clone(), log.clone())?;
             let admin = Admin::new(proxy.clone(), metrics.clone());
             tokio::spawn(admin.clone().serve(TcpListener::from_std(admin_socket)?));
-            let reloader =
-                Reloader { flags, library, proxy: proxy.clone(), metrics: metrics.clone(), log };
+            let reloader = Reloader {
+                flags,
+                started: proxy.plan.load().config.clone(),
+                library,
+                proxy: proxy.clone(),
+                metrics: metrics.clone(),
+                log,
+            };
             let reloader = reloader.spawn(file)?;
             let threads = proxy.serve(listeners)?;
             Ok(Self { metrics, addresses, admin_address, proxy, admin, reloader, threads })

@@ -16,6 +16,7 @@ mod values;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use wildmatch::WildMatch;
@@ -35,6 +36,8 @@ pub struct Config {
     pub listen: SocketAddr,
     pub admin_listen: SocketAddr,
     pub request_log: Option<Placed<LogTarget>>,
+    /// This tap's name in the request log.
+    pub instance: Arc<str>,
     pub threads: usize,
     pub upstreams: Vec<Upstream>,
     pub classes: Classes,
@@ -80,7 +83,10 @@ impl Config {
             Some(target) => Some(Place::flag("--request-log").of(target.clone())),
             None => logged.map(|target| top.place("request_log").of(target)),
         };
+        let instance = flags.instance.clone().or(top.text("instance", values::name)?);
+        let host = || rustix::system::uname().nodename().to_string_lossy().into();
         Ok(Self {
+            instance: instance.unwrap_or_else(host).into(),
             listen,
             admin_listen,
             request_log,
@@ -98,32 +104,31 @@ impl Config {
         })
     }
 
-    /// Takes over from `running` what is fixed at start, and names the keys that differed.
-    pub fn keep_fixed(&mut self, running: &Self) -> Vec<&'static str> {
+    /// Takes over what is fixed from the configuration at start, and names the keys that differed.
+    pub fn keep_fixed(&mut self, started: &Self) -> Vec<&'static str> {
         fn keep<T: Clone + PartialEq>(new: &mut T, old: &T) -> bool {
             std::mem::replace(new, old.clone()) != *old
         }
 
-        let is_bound = |address| running.upstreams.iter().any(|old| old.listen == Some(address));
+        let is_bound = |port| started.upstreams.iter().any(|old| old.listen == Some(port));
         let mut has_new_port = false;
         for upstream in &mut self.upstreams {
-            if upstream.listen.is_some_and(|address| !is_bound(address)) {
-                has_new_port = true;
-                let old = running.upstreams.iter().find(|old| old.name == upstream.name);
-                upstream.listen = old.map_or(upstream.listen, |old| old.listen);
-            }
+            has_new_port |= match started.upstreams.iter().find(|old| old.name == upstream.name) {
+                Some(old) => keep(&mut upstream.listen, &old.listen),
+                None => !upstream.listen.is_none_or(is_bound),
+            };
         }
-        let same_labels = self.labels.names().eq(running.labels.names());
+        let same_labels = self.labels.names().eq(started.labels.names());
         [
-            ("listen", keep(&mut self.listen, &running.listen)),
-            ("admin_listen", keep(&mut self.admin_listen, &running.admin_listen)),
+            ("listen", keep(&mut self.listen, &started.listen)),
+            ("admin_listen", keep(&mut self.admin_listen, &started.admin_listen)),
             ("upstream.listen", has_new_port),
-            ("threads", keep(&mut self.threads, &running.threads)),
-            ("windows", keep(&mut self.windows, &running.windows)),
-            ("buckets", keep(&mut self.buckets, &running.buckets)),
+            ("threads", keep(&mut self.threads, &started.threads)),
+            ("windows", keep(&mut self.windows, &started.windows)),
+            ("buckets", keep(&mut self.buckets, &started.buckets)),
             (
                 "labels.headers",
-                !same_labels && keep(&mut self.labels.headers, &running.labels.headers),
+                !same_labels && keep(&mut self.labels.headers, &started.labels.headers),
             ),
         ]
         .into_iter()

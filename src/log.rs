@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
+use rustix::fs::{Access, access};
 use tracing::{info, warn};
 
 use crate::config::{self, LogTarget, Placed};
@@ -60,6 +61,17 @@ impl Log {
             warn!("the request log is blocked, and up to {lost} lines are lost");
         }
     }
+}
+
+/// Why this user could not write the log on this host, found without creating it.
+pub fn obstacle(Placed { value, place }: &Placed<LogTarget>) -> Option<config::Error> {
+    let LogTarget::File(path) = value else { return None };
+    let folder = Path::new(".").join(path.parent()?);
+    let error = access(if path.exists() { path } else { &folder }, Access::WRITE_OK).err()?;
+    Some(place.error(format!(
+        "{} cannot be written here, which would fail a start: {error}",
+        path.display()
+    )))
 }
 
 #[derive(Default)]

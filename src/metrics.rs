@@ -179,4 +179,6 @@ pub struct Connections {
     pub open: usize,
     pub limit: usize,
     pub refused: u64,
+    /// Requests on them that matched no upstream.
+    pub unrouted: u64,
 }

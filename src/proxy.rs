@@ -25,6 +25,7 @@ mod tls;
 mod worker;
 
 use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
@@ -90,7 +91,13 @@ impl Proxy {
                         Err(error) => _ = report.send(error),
                         Ok(runtime) => {
                             drop(report);
-                            runtime.block_on(Worker::new(index, proxy).run(dealing, inbox));
+                            let work =
+                                || runtime.block_on(Worker::new(index, proxy).run(dealing, inbox));
+                            if catch_unwind(AssertUnwindSafe(work)).is_err() {
+                                // A process that lives on without this thread would not be restarted.
+                                eprintln!("tokentap: a traffic thread failed; please report it");
+                                std::process::exit(1);
+                            }
                             // A name that is still being resolved must not hold up the exit.
                             runtime.shutdown_background();
                         }

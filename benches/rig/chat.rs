@@ -95,8 +95,9 @@ impl Answer {
 
     /// Bytes that are neither JSON nor UTF-8, on one line.
     pub fn noise(&mut self) -> Vec<u8> {
-        let length = self.rng.usize(1..4096);
-        (0..length).map(|_| self.rng.u8(b' '..)).collect()
+        // A random first byte could begin a document or a comment, which then is rightly truncated.
+        let length = self.rng.usize(0..4096);
+        [0xff].into_iter().chain((0..length).map(|_| self.rng.u8(b' '..))).collect()
     }
 
     fn chunk(&self, [role, text]: [&str; 2], finish_reason: &str) -> Vec<u8> {

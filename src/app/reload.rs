@@ -22,6 +22,8 @@ use crate::tokens::Library;
 
 pub(super) struct Reloader {
     pub(super) flags: Flags,
+    /// The configuration at start, which the sockets and the metrics still follow.
+    pub(super) started: Config,
     pub(super) library: Library,
     pub(super) proxy: Arc<Proxy>,
     pub(super) metrics: Arc<Metrics>,
@@ -64,7 +66,7 @@ impl Reloader {
                 _ => {}
             }
             let running = self.proxy.plan.load_full();
-            match self.reload(&running.config) {
+            match self.reload() {
                 Ok(()) => info!("the configuration was reloaded"),
                 Err(problem) => {
                     // logrotate must work even while the file is wrong.
@@ -83,9 +85,9 @@ impl Reloader {
         }
     }
 
-    fn reload(&mut self, running: &Config) -> Result<(), Error> {
+    fn reload(&mut self) -> Result<(), Error> {
         let mut config = Config::load(&self.flags)?;
-        let fixed = config.keep_fixed(running);
+        let fixed = config.keep_fixed(&self.started);
         let plan = Arc::new(Plan::load(config, &mut self.library)?);
         self.log.open(plan.config.request_log.as_ref())?;
         self.proxy.plan.store(plan.clone());

@@ -30,6 +30,9 @@ pub struct Flags {
     #[arg(long, env = "TOKENTAP_REQUEST_LOG", value_name = "FILE", value_hint = ValueHint::FilePath)]
     #[arg(value_parser = |path: &str| LogTarget::new(path, Path::new("")))]
     pub request_log: Option<LogTarget>,
+    /// This tap's name in the request log, for several on one host [default: the host's name]
+    #[arg(long, env = "TOKENTAP_INSTANCE", value_name = "NAME", value_parser = values::name)]
+    pub instance: Option<String>,
     /// Threads for traffic [default: 1]
     #[arg(long, env = "TOKENTAP_THREADS", value_name = "N", value_parser = value_parser!(u16).range(1..=256))]
     pub threads: Option<u16>,

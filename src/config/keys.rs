@@ -8,6 +8,7 @@ pub(super) const TABLES: &[(&str, &[&str])] = &[
             "listen",
             "admin_listen",
             "request_log",
+            "instance",
             "windows",
             "threads",
             "upstream",

@@ -236,13 +236,13 @@ fn a_class_builds_on_its_preset_and_a_tpot_brings_a_max_gap() {
 #[test]
 fn flags_win_over_the_file() {
     let file = format!(
-        "listen = \"127.0.0.1:1000\"\nrequest_log = \"log\"\nthreads = 3\n{UPSTREAM}http2 = true\n\
+        "listen = \"127.0.0.1:1000\"\nrequest_log = \"log\"\ninstance = \"i\"\nthreads = 3\n{UPSTREAM}http2 = true\n\
          [[slo]]\nname = \"default\"\nttft = \"1s\"\ne2e = \"9s\"\ntarget = 0.9\n\
          [[tokenizer]]\nmodel = \"*\"\nsource = \"all\"\nprefer = \"tokenizer\"\n\
          [[tokenizer]]\nmodel = \"m\"\nsource = \"one\"\n"
     );
     let config = read(&file, &Flags::default()).unwrap();
-    assert_eq!((config.listen.port(), config.threads), (1000, 3));
+    assert_eq!((config.listen.port(), config.threads, &*config.instance), (1000, 3, "i"));
     assert_eq!(config.request_log.unwrap().value, LogTarget::File("dir/log".into()));
 
     let mut flags = Flags {
@@ -251,11 +251,12 @@ fn flags_win_over_the_file() {
         tokenizer: Some("flag".into()),
         request_log: Some(LogTarget::Stdout),
         threads: Some(2),
+        instance: Some("j".into()),
         slo: SloFlags { slo_tpot: Some(ms(7)), ..SloFlags::default() },
         ..Flags::default()
     };
     let config = read(&file, &flags).unwrap();
-    assert_eq!((config.listen.port(), config.threads), (2000, 2));
+    assert_eq!((config.listen.port(), config.threads, &*config.instance), (2000, 2, "j"));
     let [upstream] = &config.upstreams[..] else { panic!() };
     assert_eq!(
         (&*upstream.name, upstream.origin.value.host(), upstream.http2),
@@ -319,6 +320,13 @@ fn a_reload_keeps_what_is_fixed_and_names_it() {
     assert_eq!(new.keep_fixed(&running), keys);
     assert!(new.keep_fixed(&running).is_empty());
     assert_eq!((new.upstreams[0].listen, new.labels.headers.len()), (None, 1));
+}
+
+#[test]
+fn an_upstream_does_not_leave_its_own_port_for_the_main_one() {
+    let (started, mut new) = (Config::of("", "listen = \"127.0.0.1:4\""), Config::of("", ""));
+    assert_eq!(new.keep_fixed(&started), ["upstream.listen"]);
+    assert_eq!(new.upstreams[0].listen, started.upstreams[0].listen);
 }
 
 #[test]

@@ -116,6 +116,8 @@ pub(super) static FAMILIES: &[Family] = {
             Whole(|scrape, to| to(&[], scrape.connections.limit as f64))),
         family("tokentap_connections_refused_total", "Client connections beyond the limit, which got a 503.",
             Whole(|scrape, to| to(&[], scrape.connections.refused as f64))),
+        family("tokentap_requests_unrouted_total", "Requests that matched no upstream, which got a 502.",
+            Whole(|scrape, to| to(&[], scrape.connections.unrouted as f64))),
         family("tokentap_config_reloads_total", "Reloads of the configuration, by result.",
             Whole(reloads)),
         family("tokentap_config_last_reload_successful", "0 while the file holds changes that could not be loaded.",

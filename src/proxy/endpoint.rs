@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use hyper::header::HeaderValue;
+use rustix::net::sockopt;
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use tokio::net::{TcpSocket, TcpStream};
@@ -33,7 +34,8 @@ pub(super) struct Endpoint {
 #[derive(Default)]
 struct Lookup {
     running: Option<JoinHandle<io::Result<Vec<SocketAddr>>>>,
-    found: Option<(Vec<SocketAddr>, Instant)>,
+    /// A failure too, or those who wait would each have their own in turn.
+    found: Option<(Result<Vec<SocketAddr>, String>, Instant)>,
 }
 
 impl Endpoint {
@@ -107,7 +109,7 @@ impl Endpoint {
         }
     }
 
-    async fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
+    async fn resolve(&self) -> Result<Vec<SocketAddr>, String> {
         let origin = &self.upstream.origin.value;
         if let Ok(ip) = origin.host().parse::<IpAddr>() {
             return Ok(vec![(ip, origin.port()).into()]);
@@ -116,13 +118,15 @@ impl Endpoint {
         if let Some((addresses, _)) =
             lookup.found.as_ref().filter(|(_, at)| at.elapsed() < NAME_LIFE)
         {
-            return Ok(addresses.clone());
+            return addresses.clone();
         }
         let name = (origin.host().to_owned(), origin.port());
         let resolve = move || Ok(name.to_socket_addrs()?.take(MAX_ADDRESSES).collect());
         let addresses = lookup.running.get_or_insert_with(|| spawn_blocking(resolve)).await;
         lookup.running = None;
-        Ok(lookup.found.insert((addresses??, Instant::now())).0.clone())
+        let addresses =
+            addresses.unwrap_or_else(|error| Err(error.into())).map_err(|error| error.to_string());
+        lookup.found.insert((addresses, Instant::now())).0.clone()
     }
 
     /// Each address but the last gets only its share of the time, so that a dead one hides no other.
@@ -147,6 +151,10 @@ pub(super) fn socket_for(address: SocketAddr) -> io::Result<TcpSocket> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_nodelay(true)?;
     socket.set_keepalive(true)?;
+    // Two minutes, where the system's default is two hours.
+    sockopt::set_tcp_keepidle(&socket, Duration::from_secs(60))?;
+    sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(10))?;
+    sockopt::set_tcp_keepcnt(&socket, 6)?;
     Ok(socket)
 }
 

@@ -1,7 +1,9 @@
 //! One open request, as its two bodies and the tick share it: its waits, its limits and its end.
 
 use std::cell::{Cell, RefCell};
+use std::error::Error;
 use std::future::poll_fn;
+use std::io::{self, ErrorKind};
 use std::ops::Deref;
 use std::pin::Pin;
 use std::rc::Rc;
@@ -141,10 +143,10 @@ impl Exchange {
                 }
             }
             None | Some(Ok(None)) => state.end_upload(UploadState::Ended, now),
-            Some(Err(_)) => {
+            Some(Err(error)) => {
                 state.end_upload(UploadState::Broken, now);
                 drop(state);
-                self.cut(Ending::ClientFailed("upload_broken"));
+                self.cut(broken_upload(error));
             }
         }
         Poll::Ready(frame.map(|frame| frame.map_err(|_| Broken)))
@@ -285,6 +287,15 @@ impl State {
     fn end_upload(&mut self, end: UploadState, now: Instant) {
         self.upload = end;
         self.tap.iter_mut().for_each(|tap| tap.request_end(now));
+    }
+}
+
+fn broken_upload(error: &hyper::Error) -> Ending {
+    match error.source().and_then(|source| source.downcast_ref()).map(io::Error::kind) {
+        Some(ErrorKind::InvalidData | ErrorKind::InvalidInput) => {
+            Ending::ClientFailed("upload_broken")
+        }
+        _ => Ending::ClientLeft,
     }
 }
 

@@ -32,6 +32,7 @@ pub(super) async fn forward(
     let is_multiplexed = head.version == hyper::Version::HTTP_2;
     let Some(endpoint) = plan.route(client.port, headers::host(&head), head.uri.path()).cloned()
     else {
+        worker.proxy.gate.count_unrouted();
         client.has_unread.set(!body.is_end_stream());
         return Ok(own(
             StatusCode::BAD_GATEWAY,
@@ -76,6 +77,7 @@ pub(super) async fn forward(
         client.tunnel.set(Some(lease));
         return Ok(Response::from_parts(head, Download::own(String::new())));
     }
+    let lease = if guard.is_uploaded() { lease } else { lease.detach() };
     Ok(Response::from_parts(head, Download::new(guard, body, lease, is_multiplexed)))
 }
 
@@ -95,7 +97,9 @@ fn fail(guard: &Guard, ending: Ending) -> Response<Download> {
     };
     let status = ending.status().and_then(|status| StatusCode::from_u16(status).ok());
     let status = status.unwrap_or(StatusCode::BAD_REQUEST);
-    guard.count_response(status);
+    if ending != Ending::ClientLeft {
+        guard.count_response(status);
+    }
     guard.close(ending);
     own(status, code, message)
 }

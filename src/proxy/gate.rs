@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tracing::warn;
 
 use crate::config::Limits;
 use crate::metrics::Connections;
@@ -48,6 +49,7 @@ pub(super) struct Gate {
     refusals: Count,
     requests: Count,
     refused: AtomicU64,
+    unrouted: AtomicU64,
 }
 
 /// A connection's place, among those served or those refused.
@@ -65,7 +67,12 @@ impl Gate {
     /// For the one thread that accepts, after [`Self::has_room`].
     pub(super) fn admit(&self, room: Room) -> Admission {
         let is_refused = self.connections.get() >= room.connections;
-        self.refused.fetch_add(is_refused.into(), SeqCst);
+        if is_refused {
+            count_and_warn(
+                &self.refused,
+                "connections were beyond the limit and got a 503; raise max_connections",
+            );
+        }
         let count = if is_refused { &self.refusals } else { &self.connections };
         Admission { is_refused, _permit: count.take().0 }
     }
@@ -74,6 +81,13 @@ impl Gate {
     pub(super) fn request(&self, room: Room) -> (Permit, bool) {
         let (permit, others) = self.requests.take();
         (permit, others < room.requests)
+    }
+
+    pub(super) fn count_unrouted(&self) {
+        count_and_warn(
+            &self.unrouted,
+            "requests matched no upstream and got a 502; check host and path_prefix",
+        );
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -85,7 +99,16 @@ impl Gate {
             open: self.connections.get(),
             limit: room.connections,
             refused: self.refused.load(SeqCst),
+            unrouted: self.unrouted.load(SeqCst),
         }
+    }
+}
+
+/// Warns at each power of ten, so that a flood stays a few lines.
+fn count_and_warn(counter: &AtomicU64, what: &str) {
+    let count = counter.fetch_add(1, SeqCst) + 1;
+    if count == 10u64.pow(count.ilog10()) {
+        warn!("{what} ({count} so far)");
     }
 }
 

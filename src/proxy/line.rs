@@ -15,6 +15,7 @@ use hyper::body::Incoming;
 use hyper::client::conn::{TrySendError, http1};
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
+use tokio::task::coop::unconstrained;
 
 use super::body::Upload;
 use super::stream::{Forgiving, Stream};
@@ -52,7 +53,8 @@ impl Line {
         &mut self,
         request: Request<Upload>,
     ) -> Result<Response<Incoming>, TrySendError<Request<Upload>>> {
-        let mut response = pin!(self.sender.try_send_request(request));
+        // Out of its task's budget, the channel would ask `drive`'s idle waker for another poll.
+        let mut response = pin!(unconstrained(self.sender.try_send_request(request)));
         poll_fn(|cx| self.drive(cx, |cx| response.as_mut().poll(cx))).await
     }
 
@@ -74,8 +76,8 @@ impl Line {
         }
     }
 
-    /// After a 101.
-    pub(super) async fn into_tunnel(mut self: Box<Self>) -> Option<(Stream, Bytes)> {
+    /// Turns the connection to its end. After a 101, that leaves the socket for the tunnel.
+    pub(super) async fn run(mut self: Box<Self>) -> Option<(Stream, Bytes)> {
         poll_fn(|cx| {
             _ = self.drive(cx, |_| Poll::<()>::Pending);
             if self.connection.is_none() { Poll::Ready(self.remains.take()) } else { Poll::Pending }

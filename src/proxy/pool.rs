@@ -18,7 +18,7 @@ use hyper::header::{SERVER, TRANSFER_ENCODING};
 use hyper::rt::Executor;
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
-use tokio::task::spawn_local;
+use tokio::task::{JoinSet, spawn_local};
 
 use super::body::Upload;
 use super::endpoint::Endpoint;
@@ -87,8 +87,8 @@ impl Shelf {
             };
             let mut failure = match sent {
                 Ok(response) => {
-                    let is_last = is_closed_unannounced(&response);
-                    return Ok((response, Lease { shelf: self, connection, is_last }));
+                    let shelf = (!is_closed_unannounced(&response)).then_some(self);
+                    return Ok((response, Lease(Held::Direct(connection, shelf))));
                 }
                 Err(failure) => failure,
             };
@@ -177,11 +177,13 @@ enum Connection {
 }
 
 /// A connection in use. Dropping it closes the connection, or with HTTP/2 leaves it to the others.
-pub(super) struct Lease {
-    shelf: Rc<Shelf>,
-    connection: Connection,
-    /// No response will follow this one.
-    is_last: bool,
+pub(super) struct Lease(Held);
+
+enum Held {
+    /// With its shelf, if it may go back there.
+    Direct(Connection, Option<Rc<Shelf>>),
+    /// A line in a task of its own, which ends when this is dropped.
+    Detached { _task: JoinSet<()> },
 }
 
 impl Lease {
@@ -191,31 +193,42 @@ impl Lease {
         body: &mut Incoming,
         cx: &mut Context<'_>,
     ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        match &mut self.connection {
-            Connection::Http1(line) => line.drive(cx, |cx| Pin::new(&mut *body).poll_frame(cx)),
-            Connection::Http2(_) => Pin::new(body).poll_frame(cx),
+        match &mut self.0 {
+            Held::Direct(Connection::Http1(line), _) => {
+                line.drive(cx, |cx| Pin::new(&mut *body).poll_frame(cx))
+            }
+            _ => Pin::new(body).poll_frame(cx),
         }
+    }
+
+    /// For an upload that goes on after the response's head. The response is not polled while its
+    /// client has no room, and a client that writes before it reads would then wait for ever.
+    pub(super) fn detach(self) -> Self {
+        let Held::Direct(Connection::Http1(line), _) = self.0 else { return self };
+        let mut task = JoinSet::new();
+        task.spawn_local(async { drop(line.run().await) });
+        Self(Held::Detached { _task: task })
     }
 
     /// For a connection on which both bodies have ended.
     pub(super) fn give_back(self, now: Instant) {
-        match self.connection {
-            Connection::Http1(_) if self.is_last => {}
-            Connection::Http1(line) => {
-                let mut idle = self.shelf.idle.borrow_mut();
+        match self.0 {
+            Held::Direct(Connection::Http1(line), Some(shelf)) => {
+                let mut idle = shelf.idle.borrow_mut();
                 if idle.len() == MAX_IDLE {
                     idle.pop_front();
                 }
                 idle.push_back(Idle { line, since: now });
             }
-            Connection::Http2(connection) => connection.last_used.set(now),
+            Held::Direct(Connection::Http2(connection), _) => connection.last_used.set(now),
+            _ => {}
         }
     }
 
     /// After a 101: the socket, and what has already been read from it.
     pub(super) async fn into_tunnel(self) -> Option<(Stream, Bytes)> {
-        let Connection::Http1(line) = self.connection else { return None };
-        line.into_tunnel().await
+        let Held::Direct(Connection::Http1(line), _) = self.0 else { return None };
+        line.run().await
     }
 }
 

@@ -19,8 +19,6 @@ use crate::tokens::Tokenizer;
 use crate::wire::DECODER_BUDGET;
 
 pub(super) struct Recorder {
-    /// The host's name.
-    pub(super) instance: Arc<str>,
     pub(super) decoders: Budget,
     pub(super) texts: Budget,
     counting: Queue<Box<(Finished, Arc<Tokenizer>)>>,
@@ -48,7 +46,6 @@ impl Recorder {
             }
         };
         Ok(Self {
-            instance: rustix::system::uname().nodename().to_string_lossy().into(),
             decoders: Budget::new(DECODER_BUDGET),
             texts: Budget::new(TEXT_BUDGET),
             counting: Queue::spawn("tokenizer", QUEUE, count)?,

@@ -59,7 +59,7 @@ impl Tap {
             meter: Meter::new(route, &value, &recorder.decoders, texts),
             context: Context {
                 time: Timestamp::now(),
-                instance: recorder.instance.clone(),
+                instance: plan.config.instance.clone(),
                 upstream: upstream.clone(),
                 labels: Default::default(),
                 in_flight_at_start: tally.in_flight_at_start(),
@@ -125,7 +125,9 @@ impl Tap {
         } else if self.class.is_none() && self.head_at.is_none() {
             // Perhaps the upstream will not take the body, whose end would tell the class.
             let class = self.select(None).clone();
-            self.class = self.meter.classify_if_overdue(class.objectives, at).then_some(class);
+            let overdue =
+                self.guarded(at, |meter, _| meter.classify_if_overdue(class.objectives, at));
+            self.class = (overdue == Some(true)).then_some(class);
         }
         let progress = self.guarded(at, |meter, _| meter.progress(at)).unwrap_or_default();
         if let Some(class) = &self.class {

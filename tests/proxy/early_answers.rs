@@ -52,6 +52,19 @@ async fn an_upload_goes_on_beside_its_answer() {
 }
 
 #[tokio::test]
+async fn an_upload_goes_on_while_its_client_reads_none_of_the_answer() {
+    let (tap, upstream) = Tap::with_upstream("");
+    let bulk = " ".repeat(24 << 20);
+    let mut client = tap.send(post_head("/v1/files", "", bulk.len())).await;
+    let mut server = upstream.accept().await;
+    server.head().await;
+    // The answer fills every buffer on its way before the upload begins.
+    let answer = server.send(response(200, "", &bulk));
+    assert!(tokio::time::timeout(std::time::Duration::from_millis(500), answer).await.is_err());
+    tokio::join!(client.send(&bulk), server.expect(&bulk));
+}
+
+#[tokio::test]
 async fn the_rest_of_an_answered_upload_is_never_read_as_a_request() {
     let (tap, upstream) = Tap::with_upstream("");
     let mut client = tap.send(post_head(CHAT, "", GET.len())).await;

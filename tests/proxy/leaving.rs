@@ -47,6 +47,7 @@ async fn within_its_upload() {
     drop(client);
     assert_eq!(server.rest().await, "");
     tap.logs(json!({"model": "m", "outcome": "abandoned", "verdict": "excluded"})).await;
+    assert!(!tap.scrape().await.0.contains("tokentap_http_responses_total{"));
 }
 
 #[tokio::test]

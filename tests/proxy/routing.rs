@@ -37,6 +37,8 @@ async fn the_first_match_of_host_and_prefix_wins() {
     }
     assert_eq!(client.ask(get("/y?/x/", "other")).await.failure(), (502, "no_upstream".into()));
     assert_eq!(tap.scrape().await.sum("http_responses_total upstream=host"), 2.0);
+    tap.shows("requests_unrouted_total", 1).await;
+    tap.says("matched no upstream").await;
 }
 
 #[tokio::test]
