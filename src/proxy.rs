@@ -14,7 +14,6 @@ mod exchange;
 mod forward;
 mod gate;
 mod headers;
-mod line;
 mod plan;
 mod pool;
 mod recorder;

@@ -157,7 +157,7 @@ impl Flow {
         if let Some(ending) = self.guard.poll_cut(cx) {
             return Poll::Ready(Err(ending));
         }
-        let frame = ready!(self.lease.poll_frame(&mut self.body, cx));
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
         let frame = frame.ok_or(Ending::Clean)?.map_err(|_| Ending::Broken)?;
         frame.data_ref().inspect(|data| self.guard.response_bytes(data));
         self.sent.flushes = self.guard.parties.client.flushes();

@@ -116,7 +116,7 @@ async fn serve_http1(worker: &Rc<Worker>, client: &Rc<Client>, head_size: usize)
         .preserve_header_case(true)
         .auto_date_header(false)
         .header_read_timeout(None)
-        // Copying an event frees the upstream's read buffer for the next, and `send` costs less.
+        // For an event, a copy and `send` cost less than `writev`.
         .writev(false)
         .max_header_size(head_size)
         .max_buf_size(head_size.max(BUFFER))

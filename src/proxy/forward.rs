@@ -77,7 +77,6 @@ pub(super) async fn forward(
         client.tunnel.set(Some(lease));
         return Ok(Response::from_parts(head, Download::own(String::new())));
     }
-    let lease = if guard.is_uploaded() { lease } else { lease.detach() };
     Ok(Response::from_parts(head, Download::new(guard, body, lease, is_multiplexed)))
 }
 

@@ -5,25 +5,23 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::error::Error;
-use std::pin::Pin;
+use std::future::poll_fn;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use hyper::body::{Body, Frame, Incoming};
-use hyper::client::conn::http2;
+use hyper::body::Incoming;
+use hyper::client::conn::{http1, http2};
 use hyper::header::{SERVER, TRANSFER_ENCODING};
 use hyper::rt::Executor;
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
-use tokio::task::{JoinSet, spawn_local};
+use tokio::task::{JoinHandle, spawn_local};
 
 use super::body::Upload;
 use super::endpoint::Endpoint;
-use super::line::Line;
-use super::stream::Stream;
+use super::stream::{Forgiving, Stream};
 use super::tls;
 use crate::meter::Ending;
 
@@ -47,7 +45,7 @@ impl Pool {
         self.0.borrow_mut().retain(|shelf| {
             let (mut idle, mut multiplexed) =
                 (shelf.idle.borrow_mut(), shelf.multiplexed.borrow_mut());
-            idle.retain_mut(|idle| idle.is_usable(now));
+            idle.retain(|(connection, since)| connection.is_usable(*since, now));
             multiplexed.retain(|connection| Multiplexed::is_usable(connection, now));
             !idle.is_empty() || !multiplexed.is_empty() || Rc::strong_count(shelf) > 1
         });
@@ -58,7 +56,7 @@ impl Pool {
 pub(super) struct Shelf {
     endpoint: Arc<Endpoint>,
     /// HTTP/1.1, the newest last.
-    idle: RefCell<VecDeque<Idle>>,
+    idle: RefCell<VecDeque<(Exclusive, Instant)>>,
     multiplexed: RefCell<Vec<Rc<Multiplexed>>>,
     /// Held while an HTTP/2 connection is made, which those who wait can then share.
     connecting: tokio::sync::Mutex<()>,
@@ -80,15 +78,15 @@ impl Shelf {
                 None => (true, Box::pin(self.connect(is_http2, request.body_mut())).await?),
             };
             let sent = match &mut connection {
-                Connection::Http1(line) => line.send(request).await,
+                Connection::Http1(connection) => connection.sender.try_send_request(request).await,
                 Connection::Http2(connection) => {
                     connection.sender.clone().try_send_request(request).await
                 }
             };
             let mut failure = match sent {
                 Ok(response) => {
-                    let shelf = (!is_closed_unannounced(&response)).then_some(self);
-                    return Ok((response, Lease(Held::Direct(connection, shelf))));
+                    let is_last = is_closed_unannounced(&response);
+                    return Ok((response, Lease { shelf: self, connection, is_last }));
                 }
                 Err(failure) => failure,
             };
@@ -107,8 +105,8 @@ impl Shelf {
     fn reuse(&self, now: Instant) -> Option<Connection> {
         let mut idle = self.idle.borrow_mut();
         let mut newest_first = std::iter::from_fn(|| idle.pop_back());
-        newest_first
-            .find_map(|mut idle| idle.is_usable(now).then_some(Connection::Http1(idle.line)))
+        let found = newest_first.find(|(connection, since)| connection.is_usable(*since, now));
+        found.map(|(connection, _)| Connection::Http1(connection))
     }
 
     fn share(&self, now: Instant) -> Option<Connection> {
@@ -131,8 +129,13 @@ impl Shelf {
     }
 
     async fn connect_http1(&self) -> Result<Connection, Ending> {
-        let line = Line::open(self.endpoint.connect(tls::HTTP1).await?, BUFFER).await;
-        line.map(Connection::Http1).map_err(|error| self.failure(&error))
+        let stream = TokioIo::new(Forgiving::new(self.endpoint.connect(tls::HTTP1).await?));
+        let mut builder = http1::Builder::new();
+        builder.preserve_header_case(true).max_buf_size(BUFFER);
+        let (sender, connection) =
+            builder.handshake(stream).await.map_err(|error| self.failure(&error))?;
+        let task = spawn_local(run(Box::new(connection)));
+        Ok(Connection::Http1(Exclusive { sender, task }))
     }
 
     async fn connect_http2(&self) -> Result<Connection, Ending> {
@@ -163,6 +166,17 @@ impl Shelf {
     }
 }
 
+/// Runs a connection to its end. After a 101, that leaves the socket and what was read ahead.
+///
+/// It has a task of its own so that an upload goes on while the client takes none of the answer.
+async fn run(
+    mut connection: Box<http1::Connection<TokioIo<Forgiving>, Upload>>,
+) -> Option<(Stream, Bytes)> {
+    poll_fn(|cx| connection.poll_without_shutdown(cx)).await.ok()?;
+    let parts = connection.into_parts();
+    Some((parts.io.into_inner().stream, parts.read_buf))
+}
+
 /// llama.cpp promises keep-alive and then closes after each stream. On a busy machine that comes
 /// late enough for the next request to be sent, and lost.
 fn is_closed_unannounced(response: &Response<Incoming>) -> bool {
@@ -172,74 +186,56 @@ fn is_closed_unannounced(response: &Response<Incoming>) -> bool {
 }
 
 enum Connection {
-    Http1(Box<Line>),
+    Http1(Exclusive),
     Http2(Rc<Multiplexed>),
 }
 
 /// A connection in use. Dropping it closes the connection, or with HTTP/2 leaves it to the others.
-pub(super) struct Lease(Held);
-
-enum Held {
-    /// With its shelf, if it may go back there.
-    Direct(Connection, Option<Rc<Shelf>>),
-    /// A line in a task of its own, which ends when this is dropped.
-    Detached { _task: JoinSet<()> },
+pub(super) struct Lease {
+    shelf: Rc<Shelf>,
+    connection: Connection,
+    /// No response will follow this one.
+    is_last: bool,
 }
 
 impl Lease {
-    /// The next frame of the response's `body`.
-    pub(super) fn poll_frame(
-        &mut self,
-        body: &mut Incoming,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        match &mut self.0 {
-            Held::Direct(Connection::Http1(line), _) => {
-                line.drive(cx, |cx| Pin::new(&mut *body).poll_frame(cx))
-            }
-            _ => Pin::new(body).poll_frame(cx),
-        }
-    }
-
-    /// For an upload that goes on after the response's head. The response is not polled while its
-    /// client has no room, and a client that writes before it reads would then wait for ever.
-    pub(super) fn detach(self) -> Self {
-        let Held::Direct(Connection::Http1(line), _) = self.0 else { return self };
-        let mut task = JoinSet::new();
-        task.spawn_local(async { drop(line.run().await) });
-        Self(Held::Detached { _task: task })
-    }
-
     /// For a connection on which both bodies have ended.
     pub(super) fn give_back(self, now: Instant) {
-        match self.0 {
-            Held::Direct(Connection::Http1(line), Some(shelf)) => {
-                let mut idle = shelf.idle.borrow_mut();
+        match self.connection {
+            Connection::Http1(_) if self.is_last => {}
+            Connection::Http1(connection) => {
+                let mut idle = self.shelf.idle.borrow_mut();
                 if idle.len() == MAX_IDLE {
                     idle.pop_front();
                 }
-                idle.push_back(Idle { line, since: now });
+                idle.push_back((connection, now));
             }
-            Held::Direct(Connection::Http2(connection), _) => connection.last_used.set(now),
-            _ => {}
+            Connection::Http2(connection) => connection.last_used.set(now),
         }
     }
 
     /// After a 101: the socket, and what has already been read from it.
     pub(super) async fn into_tunnel(self) -> Option<(Stream, Bytes)> {
-        let Held::Direct(Connection::Http1(line), _) = self.0 else { return None };
-        line.run().await
+        let Connection::Http1(mut connection) = self.connection else { return None };
+        (&mut connection.task).await.ok()?
     }
 }
 
-struct Idle {
-    line: Box<Line>,
-    since: Instant,
+struct Exclusive {
+    sender: http1::SendRequest<Upload>,
+    task: JoinHandle<Option<(Stream, Bytes)>>,
 }
 
-impl Idle {
-    fn is_usable(&mut self, now: Instant) -> bool {
-        now < self.since + IDLE_LIFE && self.line.is_ready()
+impl Exclusive {
+    fn is_usable(&self, idle_since: Instant, now: Instant) -> bool {
+        self.sender.is_ready() && now < idle_since + IDLE_LIFE
+    }
+}
+
+impl Drop for Exclusive {
+    /// hyper would first flush an upload, which a hung server never lets it do.
+    fn drop(&mut self) {
+        self.task.abort();
     }
 }
 
