@@ -20,6 +20,7 @@ use crate::config::{Config, Flags, Shutdown};
 use crate::log::{self, Log};
 use crate::metrics::{self, Metrics};
 use crate::proxy::{self, Listener, Plan, Proxy};
+use crate::queue;
 use crate::tokens::Library;
 use reload::Reloader;
 
@@ -33,6 +34,8 @@ pub fn run(flags: Flags) -> Result<(), String> {
         let _too_large = signal(SignalKind::from_raw(libc::SIGXFSZ)).map_err(cannot_start)?;
         let app = App::start(flags)?;
         app.announce();
+        // From here on this thread only serves the admin port.
+        queue::give_way();
         loop {
             tokio::select! {
                 _ = hangups.recv() => app.reloader.request(),

@@ -25,6 +25,7 @@ impl<T: Send + 'static> Queue<T> {
         let ((sender, receiver), pending) = (channel(), Arc::new(AtomicUsize::new(0)));
         let queue = Self { sender, pending: pending.clone(), capacity };
         thread::Builder::new().name(name.into()).spawn(move || {
+            give_way();
             while let Ok(first) = receiver.recv() {
                 let batch: Vec<T> =
                     [first].into_iter().chain(receiver.try_iter()).take(BATCH).collect();
@@ -65,6 +66,15 @@ impl<T: Send + 'static> Queue<T> {
 impl<T> Clone for Queue<T> {
     fn clone(&self) -> Self {
         Self { sender: self.sender.clone(), pending: self.pending.clone(), capacity: self.capacity }
+    }
+}
+
+/// Lets traffic go first when the calling thread shares a core with it. A thread that this one
+/// starts inherits that.
+pub fn give_way() {
+    // Elsewhere the priority is the whole process's.
+    if cfg!(target_os = "linux") {
+        _ = rustix::process::nice(10);
     }
 }
 

@@ -18,6 +18,7 @@ use crate::config::{Config, Error, Flags};
 use crate::log::Log;
 use crate::metrics::{Layout, Metrics};
 use crate::proxy::{Plan, Proxy};
+use crate::queue;
 use crate::tokens::Library;
 
 pub(super) struct Reloader {
@@ -54,6 +55,7 @@ impl Reloader {
     }
 
     fn watch(mut self, requests: &Receiver<()>, mut loaded: Fingerprints) {
+        queue::give_way();
         let mut seen = loaded;
         loop {
             let request = requests.recv_timeout(POLL);
