@@ -74,7 +74,7 @@ fn every_released_name_is_still_there() {
         }
     }
     for page in ["metrics", "request-log", "measures"] {
-        for row in rows(&read(&format!("docs/{page}.md"))) {
+        for row in rows(&read(format!("docs/{page}.md"))) {
             let labels = if row[0].contains("tokentap_") { row[1] } else { "" };
             names.insert(format!("{page}: {} {labels}", row[0]).replace('`', "").trim_end().into());
         }
