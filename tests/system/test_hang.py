@@ -5,9 +5,10 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
+import pytest
+
 from clients import LIMIT, ask, chat
 from inference import CHAT, CONTEXT, start_llama
-from pytest import approx
 from tokentap import Tap
 
 # Only a silence can miss in the first class, and whole answers have none.
@@ -56,7 +57,7 @@ def test_a_stopped_server_misses_at_once_and_each_request_counts_once(servers):
                 pool.submit(lambda: list(ask(tap.url, "hurried", stream=True))) for _ in range(2)
             ]
             wait_for("three misses", lambda: verdicts() == ([3, 1, 2], 6))
-            wait_for("attainment to fall", lambda: attainment() == approx(3 / 4))
+            wait_for("attainment to fall", lambda: attainment() == pytest.approx(3 / 4))
             for phase, count in ("waiting", 2), ("streaming", 1):
                 longer = max(silence(phase), 1) + 0.5
                 wait_for("silence to grow", lambda p=phase, s=longer: silence(p) > s)
@@ -78,7 +79,7 @@ def test_a_stopped_server_misses_at_once_and_each_request_counts_once(servers):
     wait_for("calm", lambda: tap.metric("requests_in_flight") == 0)
     wait_for("no silence", lambda: tap.metric("longest_silence_seconds") == 0)
     assert verdicts() == ([3, 1, 2], 6)
-    assert attainment() == approx(3 / 4)
+    assert attainment() == pytest.approx(3 / 4)
     for counter in "requests_started_total", "requests_total", "slo_class_verdicts_total":
         assert tap.metric(counter) == 6
     assert tap.metric("time_to_first_token_seconds_count") == 3
