@@ -2,8 +2,8 @@
 //! Run it with `cargo bench --features internals --bench compare`.
 
 use fastrand::Rng;
-use tokentap::internals::compare::{Comparison, Finding, Observations};
-use tokentap::internals::forecast::simulation::Scenario;
+use tokentap::internals::analysis::compare::{Comparison, Finding, Observations};
+use tokentap::internals::analysis::forecast::simulation::Scenario;
 
 /// Each case has its name, and how the second side differs: its slowness, its load as a share of
 /// the first side's capacity, and the length of its prompts. The first side runs at a half.

@@ -2,8 +2,8 @@
 //! only at large batches. Run it with `cargo bench --features internals --bench forecast`.
 
 use fastrand::Rng;
-use tokentap::internals::forecast::simulation::{HiddenCost, Scenario, between};
-use tokentap::internals::forecast::{Forecast, for_replica};
+use tokentap::internals::analysis::forecast::simulation::{HiddenCost, Scenario, between};
+use tokentap::internals::analysis::forecast::{Forecast, for_replica};
 
 fn main() {
     println!(

@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 use divan::counter::BytesCount;
 use divan::{AllocProfiler, Bencher, black_box};
 
+use tokentap::internals::analysis::forecast::{self, simulation::Scenario};
 use tokentap::internals::config::{Config, Flags};
-use tokentap::internals::forecast::{self, simulation::Scenario};
+use tokentap::internals::export::metrics::{self, ConnectionCounts, Metrics, RequestLabels};
+use tokentap::internals::meter::record::{Fault, Operation, Progress, Record};
+use tokentap::internals::meter::wire::Route;
 use tokentap::internals::meter::{Meter, Moment, Observer};
-use tokentap::internals::metrics::{self, ConnectionCounts, Metrics, RequestLabels};
-use tokentap::internals::record::{Fault, Operation, Progress, Record};
-use tokentap::internals::wire::Route;
 
 #[global_allocator]
 static ALLOCATOR: AllocProfiler = AllocProfiler::system();

@@ -1,5 +1,8 @@
 //! The command line.
 
+mod demo;
+mod run;
+
 use std::env;
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -9,9 +12,9 @@ use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
 use tracing::level_filters::LevelFilter;
 
+use crate::base::diagnostics::{self, Diagnostics, LogFormat};
 use crate::config::Flags;
-use crate::diagnostics::{self, Diagnostics, LogFormat};
-use crate::{app, demo, report};
+use crate::view::report;
 
 /// A transparent metering proxy for LLM inference servers.
 ///
@@ -73,7 +76,7 @@ Examples:
 
 /// Runs the command line of this process. Every error is one line on standard error, and exit 2.
 pub fn main() -> ExitCode {
-    match parse().and_then(run) {
+    match parse().and_then(dispatch) {
         Ok(code) => code,
         Err(problem) => {
             diagnostics::fatal(&problem);
@@ -82,7 +85,7 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn run(cli: Cli) -> Result<ExitCode, String> {
+fn dispatch(cli: Cli) -> Result<ExitCode, String> {
     // It is no error if the reader closes the pipe early, as `head` does.
     let print = |text: &[u8]| _ = io::stdout().write_all(text);
     let result = match cli.command {
@@ -90,11 +93,11 @@ fn run(cli: Cli) -> Result<ExitCode, String> {
             cli.proxy.log_format.install();
             let _diagnostics =
                 Diagnostics::start(cli.log_level).map_err(|error| error.to_string())?;
-            app::run(cli.proxy.flags)
+            run::run(cli.proxy.flags)
         }
         Some(Command::Check(args)) => {
             args.log_format.install();
-            let (summary, warnings) = app::check(&args.flags)?;
+            let (summary, warnings) = run::check(&args.flags)?;
             for warning in &warnings {
                 diagnostics::warning(warning);
             }

@@ -45,7 +45,7 @@ pub use tokenizer::TokenizerConfig;
 pub use upstream::Upstream;
 pub use values::{address as parse_address, parse_duration};
 
-use crate::slo::Classes;
+use crate::meter::slo::Classes;
 use section::Section;
 use source::Source;
 

@@ -9,4 +9,4 @@ macro_rules! export {
     )+};
 }
 
-export!(budget, compare, config, forecast, meter, metrics, record, slo, wire);
+export!(analysis, base, config, export, meter);

@@ -3,37 +3,20 @@
 //! This crate is a program: its interface is its command line, its configuration, its metrics and
 //! its request log. `docs/architecture.md` shows how the modules fit together.
 
-mod admin;
-mod app;
-mod budget;
-mod capacity;
+// These lints ban the clocks and the I/O that `clippy.toml` lists.
+#[deny(clippy::disallowed_methods, clippy::disallowed_types, clippy::disallowed_macros)]
+mod analysis;
+mod base;
 mod cli;
-mod compare;
 mod config;
-mod counter;
-mod demo;
-mod diagnostics;
-mod forecast;
+mod export;
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals;
-mod lifecycle;
-mod memory;
+#[deny(clippy::disallowed_methods, clippy::disallowed_types, clippy::disallowed_macros)]
 mod meter;
-mod metrics;
 mod net;
-mod observe;
-mod page;
-mod pause;
 mod proxy;
-mod queue;
-mod record;
-mod report;
-mod sink;
-mod slo;
-mod text;
-mod tokens;
-mod upstream;
-mod wire;
+mod view;
 
 pub use cli::main;

@@ -8,14 +8,18 @@ mod answer;
 mod ended;
 mod ending;
 mod final_counts;
+pub mod lifecycle;
 mod observer;
 mod open;
 mod outcome;
+pub mod record;
+pub mod slo;
 mod socket;
 #[cfg(test)]
 mod tests;
 mod text;
 mod wait;
+pub mod wire;
 
 pub use ended::{Context, Ended};
 pub use ending::Ending;

@@ -1,4 +1,4 @@
-//! Sockets and TLS, for both sides of the proxy. Nothing here knows HTTP.
+//! Sockets, TLS, and the way to an upstream.
 
 mod handshake;
 mod ignore_write_errors;
@@ -11,6 +11,7 @@ pub mod systemd;
 #[cfg(target_os = "linux")]
 mod timestamps;
 pub mod tls;
+pub mod upstream;
 
 pub use handshake::handshake;
 pub use ignore_write_errors::IgnoreWriteErrors;

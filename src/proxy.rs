@@ -22,6 +22,7 @@ mod idle;
 mod limits;
 mod listing;
 mod loaded_config;
+pub mod observe;
 mod registry;
 mod relay;
 mod request_body;
@@ -33,6 +34,7 @@ mod stream_executor;
 #[cfg(test)]
 mod tests;
 mod thread_state;
+pub mod tokens;
 mod tunnel;
 mod websocket;
 mod worker;

@@ -6,7 +6,7 @@ use http_body_util::{BodyExt, Empty};
 use hyper::body::Bytes;
 use hyper_util::rt::TokioIo;
 use libfuzzer_sys::fuzz_target;
-use tokentap::internals::wire::chunked::{ChunkedParser, Step};
+use tokentap::internals::meter::wire::chunked::{ChunkedParser, Step};
 use tokentap_fuzz::however_cut;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
 

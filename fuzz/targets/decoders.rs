@@ -3,8 +3,8 @@
 
 #![no_main]
 
-use tokentap::internals::budget::Budget;
-use tokentap::internals::wire::decode::{DECODER_BUDGET, Decoder, InflationLimit};
+use tokentap::internals::base::budget::Budget;
+use tokentap::internals::meter::wire::decode::{DECODER_BUDGET, Decoder, InflationLimit};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let [encoding, cut, body @ ..] = input else { return };

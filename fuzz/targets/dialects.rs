@@ -7,11 +7,11 @@
 
 use std::time::Duration;
 
-use tokentap::internals::budget::Budget;
+use tokentap::internals::base::budget::Budget;
+use tokentap::internals::meter::record::{Fault, Outcome, Record, Verdict};
+use tokentap::internals::meter::slo::{Class, Preset};
+use tokentap::internals::meter::wire::Route;
 use tokentap::internals::meter::{Context, Ending, Keep, Meter, Moment, Observer, Recount};
-use tokentap::internals::record::{Fault, Outcome, Record, Verdict};
-use tokentap::internals::slo::{Class, Preset};
-use tokentap::internals::wire::Route;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let [path, options, cut, exchange @ ..] = input else { return };

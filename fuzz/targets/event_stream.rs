@@ -8,9 +8,9 @@
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use flate2::Crc;
-use tokentap::internals::budget::Budget;
-use tokentap::internals::wire::framing::event_stream::{EventStream, Piece};
-use tokentap::internals::wire::{Item, RequestReader, ResponseReader, Route};
+use tokentap::internals::base::budget::Budget;
+use tokentap::internals::meter::wire::framing::event_stream::{EventStream, Piece};
+use tokentap::internals::meter::wire::{Item, RequestReader, ResponseReader, Route};
 use tokentap_fuzz::however_cut;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {

@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use tokentap::internals::wire::framing::sse::{Piece, Sse};
+use tokentap::internals::meter::wire::framing::sse::{Piece, Sse};
 use tokentap_fuzz::however_cut;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {

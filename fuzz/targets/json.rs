@@ -2,8 +2,10 @@
 
 #![no_main]
 
-use tokentap::internals::wire::json::Shape::{self, Array, Either, Group, List, Object, Raw, Text};
-use tokentap::internals::wire::json::{Parser, Value, Visitor};
+use tokentap::internals::meter::wire::json::Shape::{
+    self, Array, Either, Group, List, Object, Raw, Text,
+};
+use tokentap::internals::meter::wire::json::{Parser, Value, Visitor};
 use tokentap_fuzz::however_cut;
 
 static SHAPE: Shape<char> = Either(&[

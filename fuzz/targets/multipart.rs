@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use tokentap::internals::wire::multipart::{FieldPiece, MAX_LINE, Multipart};
+use tokentap::internals::meter::wire::multipart::{FieldPiece, MAX_LINE, Multipart};
 use tokentap_fuzz::however_cut;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {

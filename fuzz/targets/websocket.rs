@@ -3,10 +3,10 @@
 #![no_main]
 
 use libfuzzer_sys::fuzz_target;
-use tokentap::internals::budget::Budget;
-use tokentap::internals::record::{Api, Fault};
-use tokentap::internals::wire::websocket::{FrameReader, INFLATER_MEMORY, MAX_STEP, Part};
-use tokentap::internals::wire::{EnvelopeReader, MessageReader, ResponseState};
+use tokentap::internals::base::budget::Budget;
+use tokentap::internals::meter::record::{Api, Fault};
+use tokentap::internals::meter::wire::websocket::{FrameReader, INFLATER_MEMORY, MAX_STEP, Part};
+use tokentap::internals::meter::wire::{EnvelopeReader, MessageReader, ResponseState};
 use tokentap_fuzz::however_cut;
 
 fuzz_target!(|input: &[u8]| {

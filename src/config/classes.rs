@@ -11,7 +11,7 @@ use super::section::Section;
 use super::upstream::Upstream;
 use super::values::{self, Objective};
 use super::{shadow, slips};
-use crate::slo::{Class, Classes, Match, Objectives, Patterns, Preset};
+use crate::meter::slo::{Class, Classes, Match, Objectives, Patterns, Preset};
 
 /// This is what the rest of the file defines, and a class may therefore name.
 #[derive(Clone, Copy)]

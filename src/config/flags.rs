@@ -9,8 +9,8 @@ use super::error::{Error, Location};
 use super::log_target::LogTarget;
 use super::origin::Origin;
 use super::values::{self, Objective};
-use crate::forecast::ReplicaLimits;
-use crate::slo::Preset;
+use crate::analysis::forecast::ReplicaLimits;
+use crate::meter::slo::Preset;
 
 /// These are the flags that configure the proxy.
 #[derive(Args, Clone, Debug, Default)]

@@ -8,7 +8,7 @@ use super::flags::SloFlags;
 use super::section::Section;
 use super::source::Source;
 use super::upstream::Upstream;
-use crate::slo::Classes;
+use crate::meter::slo::Classes;
 
 /// This is what a report takes from the file and the flags.
 pub struct ReportConfig {

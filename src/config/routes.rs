@@ -6,8 +6,8 @@ use super::error::Error;
 use super::section::Section;
 use super::shadow::{self, Cases};
 use super::values;
-use crate::record::Api;
-use crate::slo::Patterns;
+use crate::meter::record::Api;
+use crate::meter::slo::Patterns;
 
 /// A route names the API of some paths, and outranks the built-in paths.
 #[derive(Clone, Debug)]

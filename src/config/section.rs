@@ -10,7 +10,7 @@ use toml::de::{DeTable, DeValue};
 use super::error::{Error, Located, Location};
 use super::source::Source;
 use super::{keys, slips, values};
-use crate::slo::Patterns;
+use crate::meter::slo::Patterns;
 
 /// A section is one table of the file. Creating it checks that it has no unknown key.
 ///

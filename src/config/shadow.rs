@@ -11,7 +11,7 @@ use std::collections::BTreeSet;
 
 use wildmatch::WildMatch;
 
-use crate::slo::Patterns;
+use crate::meter::slo::Patterns;
 
 /// Words the warning for the entry `name`, whose requests go to the entries `takers`.
 pub(super) fn warning<'a>(name: &str, takers: impl IntoIterator<Item = &'a str>) -> String {

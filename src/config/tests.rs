@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::origin::Origin;
 use super::*;
-use crate::slo::{Objectives, Preset};
+use crate::meter::slo::{Objectives, Preset};
 
 const UPSTREAM: &str = "[[upstream]]\nname = \"a\"\nurl = \"http://127.0.0.1:1\"\n";
 

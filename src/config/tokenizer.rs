@@ -6,7 +6,7 @@ use super::error::{Error, Located, Location};
 use super::flags::Flags;
 use super::section::Section;
 use super::{shadow, values};
-use crate::slo::Patterns;
+use crate::meter::slo::Patterns;
 
 /// This says which tokenizer counts for which models.
 #[derive(Clone, Debug)]

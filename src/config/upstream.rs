@@ -13,8 +13,8 @@ use super::origin::Origin;
 use super::section::Section;
 use super::tls::Identity;
 use super::{shadow, values};
-use crate::forecast::ReplicaLimits;
-use crate::slo::Patterns;
+use crate::analysis::forecast::ReplicaLimits;
+use crate::meter::slo::Patterns;
 
 /// An upstream is an inference server, with the rules for which requests go to it and how.
 #[derive(Clone, Debug)]

@@ -13,10 +13,12 @@ use smallvec::SmallVec;
 use super::observer::Observer;
 use super::text::Transcript;
 use super::wait::Moment;
-use crate::budget::Budget;
-use crate::record::{Cause, Fault, FinishReason};
-use crate::slo::OutputSpan;
-use crate::wire::{Delta, Dialect, Event, Failure, Item, MAX_CHOICES, Request, ServerTimes, Usage};
+use crate::base::budget::Budget;
+use crate::meter::record::{Cause, Fault, FinishReason};
+use crate::meter::slo::OutputSpan;
+use crate::meter::wire::{
+    Delta, Dialect, Event, Failure, Item, MAX_CHOICES, Request, ServerTimes, Usage,
+};
 use choice::{Choice, FirstOutputTokens, is_with_first};
 use counts::TokenCounts;
 use silence::Silence;

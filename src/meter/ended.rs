@@ -11,9 +11,9 @@ use super::final_counts::{FinalCounts, Recount};
 use super::open::{Criteria, Meter};
 use super::text::{Keep, Transcript};
 use super::wait::Moment;
-use crate::record::{Cause, Fault, Outcome, Record, Seconds, TokenSource, Verdict};
-use crate::slo::{Class, Facts, Objectives};
-use crate::wire::Request;
+use crate::meter::record::{Cause, Fault, Outcome, Record, Seconds, TokenSource, Verdict};
+use crate::meter::slo::{Class, Facts, Objectives};
+use crate::meter::wire::Request;
 
 /// A request that has its outcome, and may still wait for a tokenizer to count its text.
 pub struct Ended {

@@ -1,6 +1,6 @@
 //! The ways in which the transport can end an exchange.
 
-use crate::record::Cause;
+use crate::meter::record::Cause;
 
 /// How an exchange ended, as the transport saw it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,7 +1,7 @@
 //! Chooses the token counts for a record: the tokenizer's, the server's or an estimate.
 
 use super::open::Meter;
-use crate::record::{Count, TokenSource};
+use crate::meter::record::{Count, TokenSource};
 
 /// Holds the token counts that go into a record.
 #[derive(Default)]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::record::Fault;
+use crate::meter::record::Fault;
 
 /// Receives gaps and faults as they occur, so that the meter need not store them.
 pub trait Observer {

@@ -8,10 +8,10 @@ use super::ending::Ending;
 use super::observer::Observer;
 use super::text::{Keep, PromptCopy};
 use super::wait::Moment;
-use crate::budget::Budget;
-use crate::record::{Cause, Count, Fault, Outcome, Phase, Progress, TokenSource, Verdict};
-use crate::slo::{Facts, Objectives, Overrun};
-use crate::wire::{
+use crate::base::budget::Budget;
+use crate::meter::record::{Cause, Count, Fault, Outcome, Phase, Progress, TokenSource, Verdict};
+use crate::meter::slo::{Facts, Objectives, Overrun};
+use crate::meter::wire::{
     DecoderBudgets, FieldValue, Headers, Item, Request, RequestReader, ResponseReader, Route,
     ServerTimes, WantedField, usage_in_headers,
 };

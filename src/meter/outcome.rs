@@ -2,7 +2,7 @@
 
 use super::ending::Ending;
 use super::open::Meter;
-use crate::record::{Cause, Outcome};
+use crate::meter::record::{Cause, Outcome};
 
 impl Meter {
     pub(super) fn outcome(&self, ending: Ending) -> (Outcome, Option<Cause>) {

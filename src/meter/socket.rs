@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::observer::Observer;
 use super::open::{Meter, ResponseHead};
 use super::wait::Moment;
-use crate::wire::Item;
+use crate::meter::wire::Item;
 
 impl Meter {
     /// The socket's 101 stands for the response's head.

@@ -35,10 +35,10 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::budget::Budget;
-use crate::record::{Cause, Fault, Outcome, Phase, Progress, Record, Verdict};
-use crate::slo::{Class, Match, Objectives};
-use crate::wire::{DecoderBudgets, Route};
+use crate::base::budget::Budget;
+use crate::meter::record::{Cause, Fault, Outcome, Phase, Progress, Record, Verdict};
+use crate::meter::slo::{Class, Match, Objectives};
+use crate::meter::wire::{DecoderBudgets, Route};
 
 /// Calls a meter in the order in which the proxy does.
 struct Exchange {

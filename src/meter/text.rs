@@ -1,8 +1,8 @@
 //! Holds text for a tokenizer, within a limit and a budget, and no longer than it is needed.
 
-use crate::budget::{Budget, Share};
-use crate::record::Fault;
-use crate::wire::{Delta, MAX_TEXT};
+use crate::base::budget::{Budget, Share};
+use crate::meter::record::Fault;
+use crate::meter::wire::{Delta, MAX_TEXT};
 
 /// Which text a request's tokenizer may need.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -18,7 +18,7 @@ use super::limits::Permit;
 use super::shared::Stage;
 use super::thread_state::ThreadState;
 use crate::net::is_out_of_descriptors;
-use crate::upstream::close_idle_connections;
+use crate::net::upstream::close_idle_connections;
 
 /// A bound port for traffic.
 pub struct Listener {

@@ -18,10 +18,10 @@ use super::exchange::{BodyBroken, CloseOnDrop, has_no_more_frames};
 use super::flush::FlushMark;
 use super::headers::clean_trailers;
 use super::request_body::RequestBody;
-use crate::counter::{CountGuard, Counter};
+use crate::base::counter::{CountGuard, Counter};
+use crate::meter::record::Cause;
 use crate::meter::{Ending, Metered};
-use crate::record::Cause;
-use crate::upstream::{PooledConnection, UpstreamBody};
+use crate::net::upstream::{PooledConnection, UpstreamBody};
 
 /// The response's body, on its way to the client.
 pub(super) enum ResponseBody {

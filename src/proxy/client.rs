@@ -15,12 +15,12 @@ use super::flush::FlushTracker;
 use super::idle::{IdleConnections, IdleEntry, MIN_IDLE};
 use super::limits::Permit;
 use super::signal::Signal;
-use crate::counter::Counter;
-use crate::metrics::TICK;
+use crate::base::counter::Counter;
+use crate::base::pause::running_time;
+use crate::export::metrics::TICK;
 use crate::net::Stream;
-use crate::observe::Handshake;
-use crate::pause::running_time;
-use crate::upstream::Upgraded;
+use crate::net::upstream::Upgraded;
+use crate::proxy::observe::Handshake;
 
 /// One client's connection. Its times are on the running clock, which leaves pauses out.
 pub(super) struct Client {

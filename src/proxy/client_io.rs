@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 
 use super::client::{Client, ClientState};
+use crate::base::pause::timeout;
 use crate::net::{Received, Stream, with_read_buffer};
-use crate::pause::timeout;
 
 /// The client's stream, lent to hyper, the relay or a tunnel.
 pub(super) struct ClientIo(pub(super) Rc<Client>);

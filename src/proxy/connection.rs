@@ -17,8 +17,8 @@ use super::limits::Permit;
 use super::shared::{Proxy, Stage};
 use super::thread_state::ThreadState;
 use super::{http1, http2};
+use crate::base::pause::{running_time, sleep, timeout};
 use crate::net::{self, Stream};
-use crate::pause::{running_time, sleep, timeout};
 
 /// Serves a client until its connection closes.
 ///

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use crate::config::{Error, Upstream};
-use crate::upstream::Endpoint;
+use crate::net::upstream::Endpoint;
 
 /// The upstreams, in the order of the configuration.
 pub(super) struct Endpoints(Vec<Arc<Endpoint>>);

@@ -25,13 +25,13 @@ use super::registry::{Registration, Registry};
 use super::shared::Proxy;
 use super::signal::{Signal, WakerSlot};
 use super::stopwatch::Stopwatch;
-use crate::lifecycle::{Action, DISCARD_TIME, Event, Lifecycle, Timeouts, Upload};
+use crate::base::pause::timeout;
+use crate::export::metrics::{Batch, OpenRequests};
+use crate::meter::lifecycle::{Action, DISCARD_TIME, Event, Lifecycle, Timeouts, Upload};
+use crate::meter::record::Cause;
 use crate::meter::{ClientWait, Ending, Metered, Wait};
-use crate::metrics::{Batch, OpenRequests};
-use crate::observe::{Observation, OpenRequest, Recorder};
-use crate::pause::timeout;
-use crate::record::Cause;
-use crate::upstream::Endpoint;
+use crate::net::upstream::Endpoint;
+use crate::proxy::observe::{Observation, OpenRequest, Recorder};
 
 /// A request and its response, from the request's head until it is recorded.
 pub(super) struct Exchange {

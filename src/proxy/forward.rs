@@ -22,8 +22,8 @@ use super::shared::Stage;
 use super::signal::Signal;
 use super::thread_state::ThreadState;
 use crate::meter::Ending;
-use crate::observe::{Handshake, Observation};
-use crate::record::{Cause, Party};
+use crate::meter::record::{Cause, Party};
+use crate::proxy::observe::{Handshake, Observation};
 
 /// Serves one request. `kill` drops it: with its connection over HTTP/1.1, and alone over HTTP/2.
 /// With a `relay_slot`, a streamed body may be left there for the connection's task to carry.

@@ -14,8 +14,8 @@ use hyper::{Method, StatusCode, Uri, Version};
 use memchr::memmem;
 
 use crate::config::Origin;
-use crate::record::Cause;
-use crate::upstream::Endpoint;
+use crate::meter::record::Cause;
+use crate::net::upstream::Endpoint;
 
 /// Whether a request asks to turn its connection into a tunnel.
 #[derive(Clone, Copy, PartialEq, Eq)]

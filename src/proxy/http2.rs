@@ -18,7 +18,7 @@ use super::forward::forward;
 use super::signal::Signal;
 use super::stream_executor::StreamExecutor;
 use super::thread_state::ThreadState;
-use crate::pause::timeout;
+use crate::base::pause::timeout;
 
 /// Runs until the connection has closed.
 pub(super) async fn serve(thread: &Rc<ThreadState>, client: &Rc<Client>, head_size: usize) {

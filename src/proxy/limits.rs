@@ -9,7 +9,7 @@ use tracing::warn;
 
 use super::idle::IdleConnections;
 use crate::config::Limits;
-use crate::metrics::ConnectionCounts;
+use crate::export::metrics::ConnectionCounts;
 
 /// The configured limits, lowered to what the process's file descriptors allow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

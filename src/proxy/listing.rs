@@ -15,7 +15,7 @@ use tokio::time::timeout_at;
 use super::exchange::Exchange;
 use super::thread_state::ThreadState;
 use super::websocket::WebSocket;
-use crate::observe::OpenRequest;
+use crate::proxy::observe::OpenRequest;
 
 /// The oldest open requests.
 #[derive(Debug, Default)]

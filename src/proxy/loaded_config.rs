@@ -8,8 +8,8 @@ use super::endpoints::Endpoints;
 use super::limits::EffectiveLimits;
 use crate::config::{Config, Error};
 use crate::net::tls;
-use crate::observe;
-use crate::tokens::TokenizerCache;
+use crate::proxy::observe;
+use crate::proxy::tokens::TokenizerCache;
 
 /// A configuration that is ready to serve: its certificates and tokenizers are in memory.
 pub struct LoadedConfig {

@@ -24,10 +24,10 @@ use super::exchange::{CloseOnDrop, Exchange};
 use super::flush::FlushMark;
 use super::request_body::RequestBody;
 use crate::meter::Ending;
+use crate::meter::record::Cause;
+use crate::meter::wire::chunked::{ChunkedParser, LAST_CHUNK, Step, write_chunk};
+use crate::net::upstream::Detached;
 use crate::net::{Received, with_read_buffer};
-use crate::record::Cause;
-use crate::upstream::Detached;
-use crate::wire::chunked::{ChunkedParser, LAST_CHUNK, Step, write_chunk};
 
 /// Carries a [`Relay`] from the request that starts it to its connection's task, which runs it.
 #[derive(Default)]

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use hyper::body::{Body, Frame, SizeHint};
 
 use super::exchange::{BodyBroken, Exchange};
-use crate::upstream::PutBack;
+use crate::net::upstream::PutBack;
 
 /// The request's body, on its way to the upstream.
 pub(super) struct RequestBody {

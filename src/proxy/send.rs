@@ -7,9 +7,11 @@ use hyper::{Request, Response};
 
 use super::exchange::Exchange;
 use super::request_body::RequestBody;
-use crate::lifecycle::{Action, Event};
-use crate::record::Cause;
-use crate::upstream::{ConnectionKind, PooledConnection, Unprocessed, UpstreamBody, UpstreamPool};
+use crate::meter::lifecycle::{Action, Event};
+use crate::meter::record::Cause;
+use crate::net::upstream::{
+    ConnectionKind, PooledConnection, Unprocessed, UpstreamBody, UpstreamPool,
+};
 
 /// Returns the response's head, and the connection on which its body comes.
 pub(super) async fn send(

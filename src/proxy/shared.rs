@@ -8,9 +8,9 @@ use tokio::sync::watch;
 
 use super::limits::Limiter;
 use super::loaded_config::LoadedConfig;
-use crate::metrics::{ConnectionCounts, Metrics};
-use crate::observe::Recorder;
-use crate::sink::Sinks;
+use crate::export::Sinks;
+use crate::export::metrics::{ConnectionCounts, Metrics};
+use crate::proxy::observe::Recorder;
 
 /// The running proxy, as its threads, the admin port and a reload see it.
 pub struct Proxy {

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use crate::base::pause::running_time;
 use crate::meter::{ClientWait, Moment};
-use crate::pause::running_time;
 
 /// Times a request or a WebSocket from its start, with and without the tap's pauses.
 pub(super) struct Stopwatch {

@@ -21,7 +21,7 @@ use super::client::Client;
 use super::exchange::Exchange;
 use super::relay::Relay;
 use super::stream_executor::StreamExecutor;
-use crate::observe::Observation;
+use crate::proxy::observe::Observation;
 
 /// `StreamExecutor` relies on this.
 #[tokio::test]

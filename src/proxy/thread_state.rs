@@ -9,7 +9,7 @@ use super::registry::Registry;
 use super::request_body::RequestBody;
 use super::shared::Proxy;
 use super::websocket::WebSocket;
-use crate::upstream::Pool;
+use crate::net::upstream::Pool;
 
 /// One traffic thread's clients, exchanges, metered WebSockets and upstream connections.
 pub(super) struct ThreadState {

@@ -12,9 +12,9 @@ use super::client_io::ClientIo;
 use super::thread_state::ThreadState;
 use super::websocket::WebSocket;
 use crate::meter::Ending;
-use crate::observe::{Handshake, Side};
-use crate::record::Cause;
-use crate::upstream::Upgraded;
+use crate::meter::record::Cause;
+use crate::net::upstream::Upgraded;
+use crate::proxy::observe::{Handshake, Side};
 
 /// Runs until both sides have closed, or one fails. The client's tick ends a tunnel that only one
 /// side has closed. With a `handshake`, the tunnel is a WebSocket that is metered.

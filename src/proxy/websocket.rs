@@ -19,10 +19,12 @@ use super::registry::Registry;
 use super::shared::Proxy;
 use super::signal::WakerSlot;
 use super::stopwatch::Stopwatch;
+use crate::export::metrics::OpenRequests;
+use crate::meter::record::Cause;
 use crate::meter::{ClientWait, Ending, Moment, Wait};
-use crate::metrics::OpenRequests;
-use crate::observe::{Handshake, OpenRequest, Side, SocketContext, SocketEnd, SocketObservation};
-use crate::record::Cause;
+use crate::proxy::observe::{
+    Handshake, OpenRequest, Side, SocketContext, SocketEnd, SocketObservation,
+};
 
 /// A metered WebSocket, as its tunnel, its meter's task and the tick all see it.
 pub(super) struct WebSocket {

@@ -19,11 +19,11 @@ use super::accept::{Accepted, Acceptor, Listener, WorkerSender};
 use super::listing::{Lister, Queries};
 use super::shared::{Proxy, Stage};
 use super::thread_state::ThreadState;
-use crate::lifecycle::Event;
+use crate::base::pause;
+use crate::export::metrics::{OpenRequests, TICK};
 use crate::meter::Ending;
-use crate::metrics::{OpenRequests, TICK};
-use crate::pause;
-use crate::record::Cause;
+use crate::meter::lifecycle::Event;
+use crate::meter::record::Cause;
 
 /// The running traffic threads.
 pub struct Workers {
@@ -81,7 +81,7 @@ fn spawn_thread<F: Future>(
         drop(report_error);
         if catch_unwind(AssertUnwindSafe(|| runtime.block_on(work()))).is_err() {
             // A process that lived on without this thread would not be restarted.
-            crate::diagnostics::fatal("a traffic thread failed; please report it");
+            crate::base::diagnostics::fatal("a traffic thread failed; please report it");
             std::process::exit(1);
         }
         // A name that is still being resolved must not hold up the exit.

@@ -57,7 +57,7 @@ def test_the_commands_show_a_miss_a_hang_and_a_renamed_model(tmp_path):
 def test_every_name_in_italics_is_on_a_dashboard_or_the_status_page():
     titles = {panel["title"] for board in DASHBOARDS.values() for panel in board["panels"]}
     titles |= {board["title"].removeprefix("tokentap / ") for board in DASHBOARDS.values()}
-    status_page = "".join(file.read_text() for file in (ROOT / "src/admin/status").glob("*.rs"))
+    status_page = "".join(file.read_text() for file in (ROOT / "src/view/admin/status").glob("*.rs"))
     titles |= set(re.findall(r'h\d \{ "(.+?)" \}', status_page))
     prose = " ".join(re.sub(r"```.+?```", "", RUNBOOK, flags=re.S).split())
     named = set(re.findall(r"(?<!\*)\*(\w[^*]+)\*(?!\*)", prose))

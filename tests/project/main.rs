@@ -1,11 +1,23 @@
 //! Holds the project to what it says of itself: its layers, its promised names and its links.
 
-mod imports;
-
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+
+#[test]
+fn a_module_uses_only_those_before_it() {
+    let order = ["base", "meter", "analysis", "config", "net", "export", "proxy", "view", "cli"];
+    for (index, module) in order.iter().enumerate() {
+        let root = Path::new("src").join(module);
+        let sources = files(&root).into_iter().chain([root.with_extension("rs")]);
+        for file in sources.filter(|file| !file.ends_with("tests.rs")) {
+            for used in read(&file).split("crate::").skip(1).map(first_word) {
+                assert!(order[..=index].contains(&used), "{} uses `{used}`", file.display());
+            }
+        }
+    }
+}
 
 /// The unit tests of `config`, `metrics` and `record` hold these pages to the code.
 #[test]
@@ -82,10 +94,6 @@ fn anchors(page: &str) -> impl Iterator<Item = String> {
 fn rows(page: &str) -> impl Iterator<Item = Vec<&str>> {
     let rows = page.lines().filter(|line| line.starts_with("| `"));
     rows.map(|row| row[1..].split('|').map(str::trim).collect())
-}
-
-fn quoted(text: &str) -> impl Iterator<Item = &str> {
-    text.split('`').skip(1).step_by(2)
 }
 
 fn first_word(text: &str) -> &str {

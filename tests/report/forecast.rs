@@ -1,4 +1,4 @@
-//! The forecast, from a log to each format. The tests of `src/forecast` check its figures.
+//! The forecast, from a log to each format. The tests of `src/analysis/forecast` check its figures.
 
 use serde_json::{Value, json};
 

@@ -7,8 +7,8 @@ use strum::VariantArray;
 use crate::config::labels::{LabelConfig, LabelForm, LabelSource};
 use crate::config::shadow::Cases;
 use crate::config::upstream::Upstream;
-use crate::record::Operation;
-use crate::slo::{Class, Match, Patterns};
+use crate::meter::record::Operation;
+use crate::meter::slo::{Class, Match, Patterns};
 
 /// The classes among `earlier` that together take all that `later` matches, if they do.
 pub(super) fn takers<'a>(

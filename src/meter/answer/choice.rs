@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::counts::TokenCounts;
-use crate::record::FinishReason;
-use crate::slo::OutputSpan;
-use crate::wire::{Delta, Event};
+use crate::meter::record::FinishReason;
+use crate::meter::slo::OutputSpan;
+use crate::meter::wire::{Delta, Event};
 
 /// Holds what is known about one of the alternative outputs that a request asked for.
 #[derive(Default)]

@@ -1,7 +1,7 @@
 //! Keeps the counts that a server reported, and estimates the output that they do not cover.
 
-use crate::record::{Count, TokenSource};
-use crate::wire::Usage;
+use crate::meter::record::{Count, TokenSource};
+use crate::meter::wire::Usage;
 
 /// Holds the token counts of one choice, or of a whole request.
 #[derive(Default)]

@@ -2,8 +2,8 @@
 
 use super::Answer;
 use super::counts::{ReportedInput, Uncounted};
-use crate::record::Count;
-use crate::wire::{Event, MAX_CHOICES, Request, Usage};
+use crate::meter::record::Count;
+use crate::meter::wire::{Event, MAX_CHOICES, Request, Usage};
 
 impl Answer {
     /// Takes an event's counts, as those of a choice or of the whole request.

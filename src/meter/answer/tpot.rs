@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Answer;
-use crate::record::{Count, TokenSource};
+use crate::meter::record::{Count, TokenSource};
 
 /// What is known of an answer's time per output token.
 #[derive(Clone, Copy, Default)]

@@ -1,7 +1,7 @@
 //! Answers that the server broke off, or whose end is not what it seems.
 
 use super::*;
-use crate::record::Outcome::*;
+use crate::meter::record::Outcome::*;
 
 /// An answer that ends for `reason`, in each API that has finish reasons.
 fn answers_ending_with(reason: &str) -> Vec<(&'static str, Value)> {

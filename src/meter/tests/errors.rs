@@ -1,7 +1,7 @@
 //! Errors inside a 200.
 
 use super::*;
-use crate::record::Outcome::*;
+use crate::meter::record::Outcome::*;
 
 const PATHS: &str = "/v1/chat/completions /v1/responses /v1/messages /models/m:generateContent \
     /api/chat /generate /generate_stream /completion /v2/models/m/generate /v1/embeddings";

@@ -4,7 +4,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
 use super::*;
-use crate::wire::framing::event_stream::tests::encode;
+use crate::meter::wire::framing::event_stream::tests::encode;
 
 const AWS: HeaderList<'_> = &[("content-type", "application/vnd.amazon.eventstream")];
 const CONVERSE_STREAM: &str = "/model/m/converse-stream";

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::*;
-use crate::record::Api;
-use crate::slo::Preset;
-use crate::wire::{FieldValue, WantedField};
+use crate::meter::record::Api;
+use crate::meter::slo::Preset;
+use crate::meter::wire::{FieldValue, WantedField};
 
 const TRANSCRIBE: &str = "/v1/audio/transcriptions";
 const SPEAK: &str = "/v1/audio/speech";

@@ -1,7 +1,7 @@
 //! Every way in which a request can end.
 
 use super::*;
-use crate::record::Outcome::*;
+use crate::meter::record::Outcome::*;
 
 #[test]
 fn the_answer_and_the_ending_decide_the_outcome() {

@@ -5,7 +5,7 @@ use std::fs;
 use serde::Deserialize;
 
 use super::*;
-use crate::record::TokenSource;
+use crate::meter::record::TokenSource;
 
 #[derive(Debug, Deserialize)]
 pub(super) struct Recording {

@@ -1,7 +1,7 @@
 //! The text that is held for a tokenizer, and what its counts change.
 
 use super::*;
-use crate::wire::MAX_TEXT;
+use crate::meter::wire::MAX_TEXT;
 
 fn keeping(keep: Keep, budget: &Budget) -> Exchange {
     Exchange::open(CHAT, &[], Some(budget)).upload(STREAM, keep).head(0, 200, SSE)

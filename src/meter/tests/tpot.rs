@@ -1,7 +1,7 @@
 //! TPOT is true or absent, and only a TPOT that is certainly too high is a miss.
 
 use super::*;
-use crate::record::Verdict::*;
+use crate::meter::record::Verdict::*;
 
 fn paced(tpot: u64) -> Objectives {
     Objectives { tpot: Some(ms(tpot)), ..Objectives::default() }

@@ -1,7 +1,7 @@
 //! The rules of the verdict, at and just beyond each bound.
 
 use super::*;
-use crate::record::Verdict::*;
+use crate::meter::record::Verdict::*;
 
 const CHATTY: Objectives = Objectives {
     ttft: Some(Duration::from_millis(500)),

@@ -1,0 +1,264 @@
+//! Holds the forecast to what the simulated server then does, and to each reason for `unknown`.
+
+pub mod parts;
+
+use std::time::Duration;
+
+use super::answer::Bottleneck;
+use super::simulation::{HiddenCost, Scenario};
+use super::*;
+use crate::meter::record::{Outcome, Verdict};
+use crate::meter::slo::{Facts, Objectives, OutputSpan};
+
+const CHAT: Scenario = Scenario::CHAT;
+const FEW_SLOTS: Scenario = Scenario { slots: 10, ..CHAT };
+
+fn forecast(scenario: &Scenario, log: Vec<Request>) -> Forecast {
+    for_replica(log, &[scenario.goal()], scenario.limits())
+}
+
+fn rates(forecast: &Forecast) -> [f64; 3] {
+    [forecast.low, forecast.requests_per_second, forecast.high]
+        .map(|rate| rate.unwrap_or_else(|| panic!("{forecast:?}")))
+}
+
+fn holds(scenario: &Scenario, rate: f64) -> bool {
+    scenario.holds(rate, 10_000)
+}
+
+/// Appends `later` to `log`, as from a restart.
+fn followed_by(mut log: Vec<Request>, later: Vec<Request>) -> Vec<Request> {
+    let start = log.last().unwrap().arrival + 5.0;
+    log.extend(later.into_iter().map(|it| Request { arrival: start + it.arrival, ..it }));
+    log
+}
+
+#[test]
+fn the_forecast_comes_true_and_names_what_gives_way() {
+    let long_prompts = Scenario { input: 3000.0, output: 30.0, tpot: 0.5, ..CHAT };
+    for (scenario, rate, bottleneck) in [
+        (CHAT, 12.0, Bottleneck::Decode),
+        (long_prompts, 1.5, Bottleneck::Prefill),
+        (FEW_SLOTS, 4.0, Bottleneck::Slots),
+        (Scenario { kv_tokens: 6000, ..CHAT }, 4.0, Bottleneck::KvTokens),
+    ] {
+        let found = forecast(&scenario, scenario.log(rate, 3000, 1));
+        let [low, estimate, high] = rates(&found);
+        assert!(rate < low && low < estimate && estimate < high, "{found:?}");
+        assert!(holds(&scenario, low) && holds(&scenario, 0.85 * estimate), "{found:?}");
+        assert!(!holds(&scenario, high) && !holds(&scenario, 1.15 * estimate), "{found:?}");
+        assert_eq!((found.limited_by, found.unknown), (Some(bottleneck), None));
+    }
+}
+
+/// If these figures change, run `benches/forecast.rs` for the tables in `docs/forecast.md`.
+#[test]
+fn the_figures_of_a_log_stay_as_they_were_measured() {
+    let ramp = Scenario { hidden_cost: Some(HiddenCost::Ramp { above: 14, share: 0.3 }), ..CHAT };
+    let found = [CHAT, ramp].map(|scenario| {
+        let rates = rates(&forecast(&scenario, scenario.log(12.0, 2000, 1)));
+        rates.map(|rate| (100.0 * rate).round() / 100.0)
+    });
+    assert_eq!(found, [[18.01, 29.73, 38.13], [13.56, 23.54, 29.25]]);
+}
+
+#[test]
+fn low_holds_on_a_server_that_slows_above_the_batches_seen() {
+    for cost in
+        [HiddenCost::Jump { above: 40, factor: 1.3 }, HiddenCost::Ramp { above: 40, share: 0.5 }]
+    {
+        let scenario = Scenario { hidden_cost: Some(cost), ..CHAT };
+        let [low, estimate, _] = rates(&forecast(&scenario, scenario.log(11.0, 3000, 1)));
+        assert!(holds(&scenario, low), "{cost:?}: {low}");
+        assert!(!holds(&scenario, 0.8 * estimate), "the estimate cannot know of it: {estimate}");
+    }
+}
+
+#[test]
+fn the_curve_crosses_the_target_at_the_estimate() {
+    let found = forecast(&CHAT, CHAT.log(12.0, 3000, 1));
+    let [_, estimate, _] = rates(&found);
+    assert!(found.curve.iter().any(|point| point.requests_per_second > estimate));
+    for point in &found.curve {
+        let is_held = point.requests_per_second <= estimate;
+        assert_eq!(point.attainment >= 0.99, is_held, "{point:?}");
+        assert!(is_held || point.tpot_p99_seconds.unwrap() > CHAT.tpot, "{point:?}");
+    }
+    assert!(found.curve.is_sorted_by_key(|point| point.ttft_p99_seconds.unwrap()));
+}
+
+#[test]
+fn without_both_limits_there_is_only_a_floor_and_a_ceiling() {
+    let only_cache = ReplicaLimits { slots: None, ..CHAT.limits() };
+    let found = for_replica(FEW_SLOTS.log(3.0, 3000, 1), &[CHAT.goal()], only_cache);
+    assert_eq!(found.unknown, Some(Unknown::LimitsNotDeclared));
+    assert_eq!((found.requests_per_second, found.limited_by), (None, None));
+    let low = found.low.unwrap();
+    assert!(low > 2.8 && holds(&FEW_SLOTS, low), "{found:?}");
+}
+
+#[test]
+fn leaving_the_limits_out_does_not_raise_low() {
+    // These clients wait long for a start, so a small batch would serve them better than a large one.
+    let patient = Scenario { ttft: 20.0, tpot: 0.02, ..CHAT };
+    let log = patient.log(8.0, 3000, 1);
+    let [declared, undeclared] = [patient.limits(), ReplicaLimits::default()]
+        .map(|limits| for_replica(log.clone(), &[patient.goal()], limits).low.unwrap());
+    assert!(undeclared <= declared, "{undeclared} > {declared}");
+}
+
+#[test]
+fn a_server_that_slowed_is_forecast_as_it_is_now_once_there_is_enough_of_that() {
+    let slow = Scenario { weights: 2.0 * CHAT.weights, ..FEW_SLOTS };
+    let after =
+        |count| forecast(&slow, followed_by(FEW_SLOTS.log(2.5, 3000, 1), slow.log(2.5, count, 2)));
+    for count in [150, 1500] {
+        assert_eq!(after(count), Unknown::ServerChanged.into(), "{count}");
+    }
+    let [low, _, high] = rates(&after(3500));
+    assert!(holds(&slow, low) && !holds(&slow, high));
+    assert!(holds(&FEW_SLOTS, high));
+}
+
+#[test]
+fn a_daily_curve_and_a_closed_night_are_not_taken_for_bursts() {
+    let hours =
+        (1..).zip([2.0, 2.5, 3.2, 4.0, 5.0]).map(|(seed, rate)| FEW_SLOTS.log(rate, 1500, seed));
+    let mut log = hours.reduce(followed_by).unwrap();
+    for request in &mut log[1000..] {
+        request.arrival += 8.0 * 3600.0;
+    }
+    let [_, estimate, _] = rates(&forecast(&FEW_SLOTS, log));
+    assert!(
+        holds(&FEW_SLOTS, 0.85 * estimate) && !holds(&FEW_SLOTS, 1.15 * estimate),
+        "{estimate}"
+    );
+}
+
+#[test]
+fn each_log_that_cannot_tell_gets_its_reason() {
+    let log = CHAT.log(12.0, 3000, 1);
+    let changed = |change: &dyn Fn(usize, Request) -> Request| {
+        let log = log.iter().enumerate().map(|(index, &request)| change(index, request));
+        forecast(&CHAT, log.collect())
+    };
+    let judged_by = |goal| for_replica(log.clone(), &[goal], CHAT.limits());
+    let whole = |_, it| Request { ttft: None, streamed: false, ..it };
+    let erratic =
+        |index, it: Request| Request { duration: it.duration * (1 + index % 5) as f32, ..it };
+    let in_bursts =
+        |index, it: Request| Request { arrival: it.arrival + (index / 150 * 600) as f64, ..it };
+    for (found, reason) in [
+        (judged_by(Goal { objectives: None, ..CHAT.goal() }), Unknown::ObjectivesNotGiven),
+        (forecast(&CHAT, Vec::new()), Unknown::TooFewRequests),
+        (forecast(&CHAT, log[..1999].to_vec()), Unknown::TooFewRequests),
+        (judged_by(Goal { target: 0.999, ..CHAT.goal() }), Unknown::TooFewRequests),
+        (changed(&whole), Unknown::TooFewStreams),
+        (changed(&erratic), Unknown::ModelDoesNotFit),
+        (changed(&in_bursts), Unknown::TrafficTooUneven),
+        (judged_by(Scenario { tpot: 0.005, ..CHAT }.goal()), Unknown::MissedAtAnyLoad),
+        (forecast(&CHAT, CHAT.log(2.5, 3000, 1)), Unknown::LoadTooLight),
+    ] {
+        assert_eq!(found, reason.into());
+    }
+}
+
+#[test]
+fn absurd_requests_cause_no_panic_and_no_rate_that_is_not_a_number() {
+    let log = CHAT.log(12.0, 2500, 1);
+    let changes: [fn(usize, &mut Request); 5] = [
+        |_, request| request.arrival = 0.0,
+        |_, request| request.duration = 0.0,
+        |_, request| request.output = u32::MAX,
+        |_, request| request.cached_input = u32::MAX,
+        |index, request| {
+            if index % 400 == 7 {
+                (request.input, request.output, request.duration) = (u32::MAX, u32::MAX, 1e19);
+            }
+        },
+    ];
+    for change in changes {
+        let mut log = log.clone();
+        log.iter_mut().enumerate().for_each(|(index, request)| change(index, request));
+        let found = forecast(&CHAT, log);
+        let mut rates = [found.low, found.requests_per_second, found.high].into_iter().flatten();
+        assert!(rates.all(f64::is_finite), "{found:?}");
+        assert_ne!(found.requests_per_second.is_some(), found.unknown.is_some());
+    }
+}
+
+#[test]
+fn the_order_of_the_requests_changes_nothing_and_only_the_newest_count() {
+    let newest = FEW_SLOTS.log(4.0, MAX_REQUESTS, 1);
+    let mut all = newest.clone();
+    all.extend(CHAT.log(4.0, 500, 2).iter().map(|&it| Request { arrival: -it.arrival, ..it }));
+    fastrand::Rng::with_seed(1).shuffle(&mut all);
+    assert_eq!(forecast(&FEW_SLOTS, all), forecast(&FEW_SLOTS, newest));
+}
+
+#[test]
+fn requests_that_arrive_together_are_taken_in_one_order() {
+    let twins = |it: &Request| [*it, Request { output: it.output + 1, ..*it }];
+    let mut log: Vec<_> = CHAT.log(6.0, 1000, 1).iter().flat_map(twins).collect();
+    let found = forecast(&CHAT, log.clone());
+    log.reverse();
+    assert_eq!((found.unknown, forecast(&CHAT, log)), (None, found));
+}
+
+#[test]
+fn a_fleet_has_the_range_of_the_replicas_that_still_run() {
+    let slower = Scenario { weights: 0.013, ..FEW_SLOTS };
+    let gone = Scenario { weights: 0.002, ..FEW_SLOTS }.log(12.0, 4000, 3);
+    let logs = [FEW_SLOTS.log(4.0, 3000, 1), slower.log(4.0, 3000, 2), gone, CHAT.log(0.1, 75, 4)];
+    let replicas = logs.iter().map(|log| log.iter().copied());
+    let fleet = for_fleet(replicas, &[FEW_SLOTS.goal()], FEW_SLOTS.limits());
+    let [fast, slow] = [0, 1].map(|index| forecast(&FEW_SLOTS, logs[index].clone()));
+    assert!(slow.high < fast.high);
+    assert_eq!(fleet, Forecast { high: fast.high, ..slow });
+}
+
+#[test]
+fn the_deadlines_agree_with_the_verdicts() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut misses = 0;
+    for _ in 0..2000 {
+        let mut bound = |most| rng.bool().then(|| Duration::from_nanos(rng.u64(..most)));
+        let objectives = Objectives {
+            ttft: bound(2_000_000_000),
+            ttft_per_1k_input_tokens: bound(1_000_000_000),
+            tpot: bound(100_000_000),
+            e2e: bound(6_000_000_000),
+            max_gap: None,
+        };
+        let (streamed, steps) = (rng.bool(), rng.u32(0..5) * 10);
+        let (first, tpot) = (Duration::from_millis(rng.u64(..2000)), Duration::from_millis(50));
+        let last = first + tpot * steps;
+        let facts = Facts {
+            outcome: Some(Outcome::Completed),
+            until: last,
+            elapsed: last,
+            streamed,
+            stream_expected: streamed,
+            outputs: streamed.then_some(OutputSpan { first, last }),
+            tpot: (steps > 0).then_some(tpot),
+            uncached_input: 700,
+            output_tokens: Some(u64::from(steps) + 1),
+            ..Facts::default()
+        };
+        let request = Request {
+            arrival: 0.0,
+            ttft: None,
+            duration: 0.0,
+            input: 1000,
+            cached_input: 300,
+            output: steps + 1,
+            streamed,
+            class: 0,
+        };
+        let deadlines = Goal { objectives: Some(objectives), target: 0.99 }.deadlines(&request);
+        let is_miss = deadlines.miss(first.as_secs_f64(), (last - first).as_secs_f64()).is_some();
+        assert_eq!(is_miss, objectives.judge(&facts) != Some(Verdict::Good), "{facts:?}");
+        misses += u32::from(is_miss);
+    }
+    assert!((400..1600).contains(&misses), "{misses}");
+}

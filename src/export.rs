@@ -1,0 +1,67 @@
+//! Takes the record of each finished request.
+//!
+//! A sink may be called on a traffic thread, so it never blocks. Slow work belongs behind a
+//! [`Queue`](crate::base::queue::Queue), and what does not fit there is dropped and counted.
+
+mod estimates;
+mod forecast;
+pub mod log;
+pub mod metrics;
+mod misses;
+pub mod otlp;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::meter::record::Record;
+use estimates::EstimateWarnings;
+pub use forecast::Forecaster;
+use log::RequestLog;
+pub use misses::RecentMisses;
+use otlp::{SpanExporter, SpanOrigin};
+
+/// Every receiver of finished records, other than the metrics.
+pub struct Sinks {
+    estimates: EstimateWarnings,
+    log: RequestLog,
+    misses: RecentMisses,
+    forecaster: Forecaster,
+    spans: Option<SpanExporter>,
+}
+
+impl Sinks {
+    pub fn new(
+        log: RequestLog,
+        misses: RecentMisses,
+        forecaster: Forecaster,
+        spans: Option<SpanExporter>,
+    ) -> Self {
+        Self { estimates: EstimateWarnings::default(), log, misses, forecaster, spans }
+    }
+
+    /// Gives a record to every sink. `span` is `None` unless the request was sampled.
+    pub fn publish(&self, record: Record, span: Option<SpanOrigin>) {
+        self.estimates.check(&record);
+        self.forecaster.add(&record);
+        // Most records go no further than the log, which allocates only if it is on.
+        if !record.verdict.is_miss() && span.is_none() {
+            return self.log.write(record);
+        }
+        let record = Arc::new(record);
+        if record.verdict.is_miss() {
+            self.misses.push(record.clone());
+        }
+        if let (Some(spans), Some(origin)) = (&self.spans, span) {
+            spans.export(record.clone(), origin);
+        }
+        self.log.write(record);
+    }
+
+    /// Waits at shutdown for the sinks' queues. The log may take as long as it makes progress.
+    pub fn flush(&self) {
+        self.log.flush(Duration::from_secs(2));
+        if let Some(spans) = &self.spans {
+            spans.flush(Duration::from_secs(3));
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! The classes into which requests are sorted.
+
+use std::sync::Arc;
+
+use super::objectives::Objectives;
+use super::patterns::Patterns;
+use crate::meter::record::Operation;
+
+/// The configured classes, in the order in which they are tried.
+#[derive(Clone, Debug)]
+pub struct Classes {
+    listed: Vec<Arc<Class>>,
+    default: Arc<Class>,
+}
+
+impl Classes {
+    /// A request that matches none of `listed` gets the class `default`.
+    pub fn new(listed: Vec<Class>, default: Class) -> Self {
+        Self { listed: listed.into_iter().map(Arc::new).collect(), default: Arc::new(default) }
+    }
+
+    /// Returns the first class that matches.
+    pub fn select(&self, request: &Traits<'_>) -> &Arc<Class> {
+        self.listed.iter().find(|class| class.matches.holds_for(request)).unwrap_or(&self.default)
+    }
+
+    /// The class of a request that matches no other.
+    pub fn fallback(&self) -> &Arc<Class> {
+        &self.default
+    }
+
+    pub fn named(&self, name: &str) -> Option<&Arc<Class>> {
+        self.iter().find(|class| &*class.name == name)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<Class>> {
+        self.listed.iter().chain([&self.default])
+    }
+}
+
+/// A class is a named group of requests that are held to the same objectives.
+#[derive(Clone, Debug)]
+pub struct Class {
+    pub name: Arc<str>,
+    pub matches: Match,
+    pub objectives: Objectives,
+    /// The share of requests that should be good.
+    pub target: f64,
+}
+
+impl Class {
+    pub const DEFAULT_NAME: &str = "default";
+    pub const DEFAULT_TARGET: f64 = 0.99;
+}
+
+/// A request belongs to a class if it meets all of these conditions. A list is met by any item.
+#[derive(Clone, Debug, Default)]
+pub struct Match {
+    pub model: Option<Patterns>,
+    pub operations: Option<Vec<Operation>>,
+    pub upstreams: Option<Vec<String>>,
+    pub headers: Vec<(String, Patterns)>,
+    pub labels: Vec<(String, Patterns)>,
+    pub stream: Option<bool>,
+    pub min_body_size: u64,
+}
+
+impl Match {
+    pub fn allows_model(&self, model: Option<&str>) -> bool {
+        self.model.as_ref().is_none_or(|patterns| model.is_some_and(|it| patterns.matches(it)))
+    }
+
+    pub fn allows_operation(&self, operation: Operation) -> bool {
+        self.operations.as_ref().is_none_or(|operations| operations.contains(&operation))
+    }
+
+    pub fn allows_upstream(&self, upstream: &str) -> bool {
+        self.upstreams.as_ref().is_none_or(|names| names.iter().any(|name| name == upstream))
+    }
+
+    pub fn allows_stream(&self, expects_stream: bool) -> bool {
+        self.stream.is_none_or(|stream| stream == expects_stream)
+    }
+
+    fn holds_for(&self, request: &Traits<'_>) -> bool {
+        self.allows_model(request.model)
+            && self.allows_operation(request.operation)
+            && self.allows_upstream(request.upstream)
+            && self.allows_stream(request.expects_stream)
+            && self.min_body_size <= request.body_size
+            && self.headers.iter().all(|(name, patterns)| (request.has_header)(name, patterns))
+            && self.labels.iter().all(|(name, patterns)| (request.has_label)(name, patterns))
+    }
+}
+
+/// These are the traits of a request by which its class is chosen.
+#[derive(Clone, Copy)]
+pub struct Traits<'a> {
+    pub upstream: &'a str,
+    pub operation: Operation,
+    pub model: Option<&'a str>,
+    pub expects_stream: bool,
+    pub body_size: u64,
+    /// Says whether a header with this lower-case name has a value that matches.
+    pub has_header: &'a dyn Fn(&str, &Patterns) -> bool,
+    /// Says whether the label with this name has a value that matches.
+    pub has_label: &'a dyn Fn(&str, &Patterns) -> bool,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_class_whose_conditions_all_hold_is_chosen() {
+        let class = |name: &str, matches| Class {
+            name: name.into(),
+            matches,
+            objectives: Objectives::default(),
+            target: 0.99,
+        };
+        let any = Match::default;
+        let big = || Match { model: Some(Patterns::of("big-* huge")), ..any() };
+        let listed = vec![
+            class(
+                "gold",
+                Match { headers: vec![("x-tier".into(), Patterns::of("gold"))], ..big() },
+            ),
+            class("vip", Match { labels: vec![("user".into(), Patterns::of("a vip-*"))], ..any() }),
+            class("far", Match { upstreams: Some(vec!["b".into(), "c".into()]), ..any() }),
+            class("search", Match { operations: Some(vec![Operation::Embedding]), ..any() }),
+            class("batch", Match { stream: Some(false), ..any() }),
+            class("long", Match { min_body_size: 100, ..any() }),
+            class("big", big()),
+        ];
+        let classes = Classes::new(listed, class("default", any()));
+        let plain = Traits {
+            upstream: "a",
+            operation: Operation::Chat,
+            model: None,
+            expects_stream: true,
+            body_size: 99,
+            has_header: &|_, _| false,
+            has_label: &|_, _| false,
+        };
+        let gold = &|name: &str, value: &Patterns| name == "x-tier" && value.matches("gold");
+        let vip = &|name: &str, value: &Patterns| name == "user" && value.matches("vip-2");
+        for (request, expected) in [
+            (Traits { model: Some("big-1"), has_header: gold, upstream: "b", ..plain }, "gold"),
+            (Traits { model: Some("small"), has_header: gold, upstream: "c", ..plain }, "far"),
+            (Traits { has_label: vip, ..plain }, "vip"),
+            (Traits { model: Some("big-1"), operation: Operation::Embedding, ..plain }, "search"),
+            (Traits { expects_stream: false, ..plain }, "batch"),
+            (Traits { body_size: 100, ..plain }, "long"),
+            (Traits { model: Some("huge"), has_label: gold, ..plain }, "big"),
+            (Traits { model: Some("not-big-1"), has_header: vip, ..plain }, "default"),
+            (Traits { has_header: gold, ..plain }, "default"),
+        ] {
+            assert_eq!(&*classes.select(&request).name, expected);
+        }
+        assert_eq!(classes.named("default").map(|class| &*class.name), Some("default"));
+        assert!(classes.named("none").is_none());
+    }
+}

@@ -1,0 +1,278 @@
+//! Reads the JSON documents that a framing delimits, and finds out which dialect they are in.
+
+use std::mem;
+
+use super::builder::EventBuilder;
+use super::dialect::{self, Dialect};
+use super::event::Event;
+use super::field::Field;
+use super::finish::Failure;
+use super::json::Parser;
+use super::request::Request;
+use super::response_state::ResponseState;
+use super::rising_index::RisingIndex;
+use super::text::TextRetention;
+use crate::base::budget::Budget;
+use crate::meter::record::Fault;
+
+/// One thing that was found in a response's body.
+#[derive(Clone, Copy)]
+pub enum Item<'a> {
+    Event(&'a Event, &'static Dialect),
+    /// The `[DONE]` marker, which is the terminal event of only some dialects.
+    Done(&'static Dialect),
+    /// The end of a body that is one JSON value.
+    End,
+    /// Something that could not be read. Reading goes on after it.
+    Skipped(Fault),
+}
+
+/// Turns one document after another into items.
+///
+/// A framing passes a document's bytes to [`feed`](Self::feed), and then calls [`end`](Self::end).
+/// Each document is read in every dialect that the path allows, until one dialect recognises one.
+#[derive(Default)]
+pub(super) struct Documents {
+    /// The dialects that are still possible, the likeliest first. There is always at least one.
+    candidates: Vec<Candidate>,
+    state: DocumentState,
+    /// Whether the framing has labelled the current document as an error.
+    is_error: bool,
+    /// Whether the current document may hold anything, as a keep-alive may.
+    allows_anything: bool,
+    /// The choice that the current document answers, if it is an element of a batch.
+    pub(super) batch_index: Option<u32>,
+    rising_index: RisingIndex,
+}
+
+/// One dialect in which the response is being tried.
+struct Candidate {
+    dialect: &'static Dialect,
+    parser: Parser<Field>,
+    builder: EventBuilder,
+}
+
+/// How far the current document has been read.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum DocumentState {
+    /// Nothing but whitespace has come.
+    #[default]
+    Empty,
+    Open,
+    Complete,
+    /// So many bytes of `[DONE]` have come.
+    DoneMarker(usize),
+    Malformed,
+}
+
+/// What a document turned out to be.
+#[derive(PartialEq, Eq)]
+pub(super) enum DocumentKind {
+    NoEvent,
+    /// An event after which the answer goes on.
+    Partial,
+    /// An event that ends an answer.
+    Final,
+}
+
+impl Documents {
+    pub(super) fn new(request: &Request, text_budget: Option<&Budget>) -> Self {
+        let candidates = request.apis().iter().map(|&api| {
+            let dialect = dialect::of(api);
+            let retention = TextRetention::new(text_budget.map(Budget::share), dialect.text_prefix);
+            let mut builder = EventBuilder::new(retention);
+            builder.response.echo = request.echo();
+            Candidate { dialect, parser: Parser::new(&dialect.shape), builder }
+        });
+        let rising_index =
+            if request.choices() == 1 { RisingIndex::Possible } else { RisingIndex::RuledOut };
+        Self { candidates: candidates.collect(), rising_index, ..Self::default() }
+    }
+
+    pub(super) fn state(&self) -> DocumentState {
+        self.state
+    }
+
+    /// What the likeliest dialect has learnt about the response.
+    pub(super) fn response(&self) -> &ResponseState {
+        &self.candidates[0].builder.response
+    }
+
+    pub(super) fn keep_no_text(&mut self) {
+        for candidate in &mut self.candidates {
+            candidate.builder.keep_no_text();
+        }
+    }
+
+    /// Makes the current document an error, whatever it holds.
+    pub(super) fn mark_error(&mut self) {
+        self.is_error = true;
+    }
+
+    /// Makes it no fault if the current document cannot be read.
+    pub(super) fn allow_anything(&mut self) {
+        self.allows_anything = true;
+    }
+
+    /// Makes the current document unreadable, because what held it was.
+    pub(super) fn mark_malformed(&mut self) {
+        self.state = DocumentState::Malformed;
+    }
+
+    /// Takes bytes that all belong to the current document, which is a JSON object or `[DONE]`.
+    pub(super) fn feed(&mut self, mut input: &[u8]) {
+        while let Some(&first) = input.first() {
+            match self.state {
+                DocumentState::Malformed => return,
+                DocumentState::Open => self.parse(&mut input),
+                _ if first.is_ascii_whitespace() => input = &input[1..],
+                DocumentState::Empty if first == b'{' => self.state = DocumentState::Open,
+                DocumentState::Empty if first == DONE[0] => {
+                    self.state = DocumentState::DoneMarker(1);
+                    input = &input[1..];
+                }
+                DocumentState::DoneMarker(seen) if DONE.get(seen) == Some(&first) => {
+                    self.state = DocumentState::DoneMarker(seen + 1);
+                    input = &input[1..];
+                }
+                _ => self.state = DocumentState::Malformed,
+            }
+        }
+    }
+
+    /// Takes bytes up to the end of the current JSON value, and leaves the rest in `input`.
+    pub(super) fn parse(&mut self, input: &mut &[u8]) {
+        let all = *input;
+        let mut previous = None;
+        for Candidate { parser, builder, .. } in &mut self.candidates {
+            *input = all;
+            if parser.feed(input, builder).is_err() {
+                self.state = DocumentState::Malformed;
+                return;
+            }
+            self.state =
+                if parser.is_done() { DocumentState::Complete } else { DocumentState::Open };
+            // Dialects skip different parts, so in a malformed document they can stop at different
+            // places. In a valid one they cannot.
+            let reached = (self.state, input.len());
+            if previous.is_some_and(|previous| previous != reached) {
+                self.state = DocumentState::Malformed;
+                return;
+            }
+            previous = Some(reached);
+        }
+    }
+
+    /// Ends the current document, and emits the item that it makes, if any.
+    pub(super) fn end(&mut self, emit: &mut impl FnMut(Item<'_>)) -> DocumentKind {
+        let state = mem::take(&mut self.state);
+        let is_error = mem::take(&mut self.is_error);
+        let allows_anything = mem::take(&mut self.allows_anything);
+        if state == DocumentState::Empty && !is_error {
+            return DocumentKind::NoEvent;
+        }
+        self.finish_events(state, is_error);
+        self.choose_dialect();
+
+        let Candidate { dialect, builder, .. } = &mut self.candidates[0];
+        let kind = if !builder.is_recognised && builder.event.failure.is_none() {
+            DocumentKind::NoEvent
+        } else if builder.is_final() {
+            DocumentKind::Final
+        } else {
+            DocumentKind::Partial
+        };
+        if kind != DocumentKind::NoEvent {
+            self.rising_index.renumber(&mut builder.event);
+            emit(Item::Event(&builder.event, dialect));
+        } else if state == DocumentState::DoneMarker(DONE.len()) {
+            emit(Item::Done(dialect));
+        } else if allows_anything || matches!(&builder.type_name[..], b"ping" | b"keepalive") {
+            // A keep-alive may hold anything.
+        } else if state == DocumentState::Complete {
+            emit(Item::Skipped(Fault::UnknownShape));
+        } else {
+            emit(Item::Skipped(Fault::MalformedEvent));
+        }
+
+        self.discard();
+        kind
+    }
+
+    /// Forgets the current document, however much of it has come.
+    pub(super) fn discard(&mut self) {
+        self.state = DocumentState::Empty;
+        self.is_error = false;
+        for candidate in &mut self.candidates {
+            candidate.parser.reset();
+            candidate.builder.clear();
+        }
+    }
+
+    /// Emits an error that the framing itself reports, in place of the current document.
+    pub(super) fn emit_failure(&mut self, failure: Failure, emit: &mut impl FnMut(Item<'_>)) {
+        self.discard();
+        let Candidate { dialect, builder, .. } = &mut self.candidates[0];
+        builder.event.failure = Some(failure);
+        emit(Item::Event(&builder.event, dialect));
+        builder.clear();
+    }
+
+    /// Emits a piece of a body that is not made of documents.
+    pub(super) fn emit_bytes(&mut self, is_output: bool, emit: &mut impl FnMut(Item<'_>)) {
+        let Candidate { dialect, builder, .. } = &mut self.candidates[0];
+        builder.delta.media = is_output;
+        builder.close_choice();
+        emit(Item::Event(&builder.event, dialect));
+        builder.clear();
+    }
+
+    /// Emits a terminal event, for an answer that has none of its own.
+    pub(super) fn emit_terminal(&mut self, emit: &mut impl FnMut(Item<'_>)) {
+        let Candidate { dialect, builder, .. } = &mut self.candidates[0];
+        builder.clear();
+        builder.event.done = true;
+        emit(Item::Event(&builder.event, dialect));
+    }
+
+    /// Ends the body. A document that was cut short is dropped, and is not reported as malformed.
+    pub(super) fn finish(&mut self, emit: &mut impl FnMut(Item<'_>)) {
+        let is_cut_short = match self.state {
+            DocumentState::DoneMarker(seen) => seen < DONE.len(),
+            state => state == DocumentState::Open,
+        };
+        if !is_cut_short || self.is_error {
+            self.end(emit);
+        }
+    }
+
+    /// Lets each dialect finish its event, or discards the events of an incomplete document.
+    fn finish_events(&mut self, state: DocumentState, is_error: bool) {
+        let is_undecided = self.candidates.len() > 1;
+        for Candidate { dialect, builder, .. } in &mut self.candidates {
+            if state == DocumentState::Complete {
+                builder.delta.index = self.batch_index.or(builder.delta.index);
+                (dialect.finish_event)(builder);
+            } else if is_undecided {
+                // How much each candidate read depends on where the pieces were cut, and the
+                // result must not.
+                builder.reset();
+            } else {
+                builder.clear();
+            }
+            builder.has_error |= is_error;
+            builder.classify_error();
+        }
+    }
+
+    /// Drops the other candidates once one has recognised a document.
+    fn choose_dialect(&mut self) {
+        if self.candidates.len() > 1
+            && let Some(chosen) = self.candidates.iter().position(|it| it.builder.is_recognised)
+        {
+            self.candidates = vec![self.candidates.swap_remove(chosen)];
+        }
+    }
+}
+
+const DONE: &[u8] = b"[DONE]";

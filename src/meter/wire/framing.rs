@@ -1,0 +1,220 @@
+//! Finds where each document of a response begins and ends. Each framing has a file of its own.
+
+mod amazon;
+pub mod event_stream;
+mod json;
+mod lines;
+pub mod sse;
+mod streaming;
+
+use super::dialect::{self, Body};
+use super::documents::{DocumentState, Documents, Item};
+use super::headers::{Headers, has_media_type};
+use super::request::Request;
+use crate::meter::record::Fault;
+use amazon::Payloads;
+use event_stream::EventStream;
+use json::JsonValues;
+use sse::Sse;
+use streaming::Streaming;
+
+/// Splits a decoded body into documents, in whichever framing the response uses.
+pub(super) struct Framer {
+    framing: Framing,
+    streaming: Streaming,
+}
+
+enum Framing {
+    /// The first byte of the body will decide, since content types are often wrong.
+    Undetected,
+    Sse(Sse),
+    Lines,
+    Json(JsonValues),
+    Amazon(Box<AmazonStream>),
+    /// The body has no documents. In a stream, each of its pieces is output.
+    Bytes,
+    /// The rest of the body is ignored.
+    Closed,
+}
+
+/// Amazon's event stream, which can hold another framing.
+struct AmazonStream {
+    messages: EventStream,
+    payloads: Payloads,
+    /// This is never another event stream.
+    inner: Framer,
+}
+
+impl Framer {
+    /// Chooses the framing by the response's `Content-Type`.
+    pub(super) fn new(headers: Headers<'_>, request: &Request) -> Result<Self, Fault> {
+        let content_type = headers("content-type").unwrap_or_default();
+        let framer = Self::of_type(content_type, request)?;
+        if !has_media_type(content_type, event_stream::MEDIA_TYPE) || !framer.reads_content() {
+            return Ok(framer);
+        }
+        let mut inner =
+            Self::of_type(headers(amazon::INNER_CONTENT_TYPE).unwrap_or_default(), request)?;
+        if !request.operation().generates() {
+            // Such an answer is one document, in however many pieces it comes.
+            inner.streaming.is_streamed = false;
+            inner.streaming.is_expected = false;
+        }
+        let stream =
+            AmazonStream { messages: EventStream::default(), payloads: Payloads::default(), inner };
+        Ok(Self { framing: Framing::Amazon(Box::new(stream)), ..framer })
+    }
+
+    /// Chooses among the framings that hold no other.
+    fn of_type(content_type: &[u8], request: &Request) -> Result<Self, Fault> {
+        let is = |name: &str| has_media_type(content_type, name);
+        let body = match dialect::of(request.api()).body {
+            // Audio can stream as bare bytes, but tokens cannot.
+            Body::DocumentsOrBytes
+                if request.always_streams() && request.operation().is_countable() =>
+            {
+                Body::Documents
+            }
+            body => body,
+        };
+        let (framing, is_streamed) = if body == Body::Bytes {
+            let is_stream = is("text/event-stream")
+                || lines::MEDIA_TYPES.into_iter().any(is)
+                || is(event_stream::MEDIA_TYPE);
+            (Framing::Bytes, is_stream)
+        } else if is("text/event-stream") {
+            (Framing::Sse(Sse::default()), true)
+        } else if lines::MEDIA_TYPES.into_iter().any(is) {
+            (Framing::Lines, true)
+        } else if is(event_stream::MEDIA_TYPE) {
+            (Framing::Undetected, true)
+        } else if is("application/json") {
+            (Framing::Undetected, request.always_streams())
+        } else if body == Body::DocumentsOrBytes {
+            (Framing::Bytes, request.always_streams())
+        } else if is("application/octet-stream") && !request.operation().generates() {
+            // These are raw vectors, whose first byte could be mistaken for that of any framing.
+            return Err(Fault::UnknownShape);
+        } else {
+            (Framing::Undetected, request.expects_stream())
+        };
+        let streaming = Streaming {
+            is_streamed,
+            is_expected: request.expects_stream(),
+            allows_bytes: body != Body::Documents,
+        };
+        Ok(Self { framing, streaming })
+    }
+
+    pub(super) fn is_streamed(&self) -> bool {
+        self.streaming.is_streamed
+    }
+
+    /// Whether the body's content matters, and not only when it comes.
+    pub(super) fn reads_content(&self) -> bool {
+        !matches!(self.framing, Framing::Bytes)
+    }
+
+    /// Reads the next piece of the body. After an error, nothing more can be read.
+    pub(super) fn feed(
+        &mut self,
+        input: &[u8],
+        documents: &mut Documents,
+        emit: &mut impl FnMut(Item<'_>),
+    ) -> Result<(), Fault> {
+        match &mut self.framing {
+            Framing::Amazon(stream) => return stream.feed(input, documents, emit),
+            _ => self.feed_documents(input, documents, emit),
+        }
+        Ok(())
+    }
+
+    fn feed_documents(
+        &mut self,
+        mut input: &[u8],
+        documents: &mut Documents,
+        emit: &mut impl FnMut(Item<'_>),
+    ) {
+        if matches!(self.framing, Framing::Undetected) {
+            self.detect(&mut input, emit);
+        }
+        match &mut self.framing {
+            Framing::Sse(sse) => sse.feed(input, &mut |piece| piece.deliver(documents, emit)),
+            Framing::Lines => lines::feed(input, documents, emit),
+            Framing::Json(values) => values.feed(input, &mut self.streaming, documents, emit),
+            Framing::Bytes if !input.is_empty() => documents.emit_bytes(self.is_streamed(), emit),
+            Framing::Amazon(_) | Framing::Bytes | Framing::Undetected | Framing::Closed => {}
+        }
+    }
+
+    /// Ends the body, which may have stopped in the middle of a document.
+    pub(super) fn finish(&mut self, documents: &mut Documents, emit: &mut impl FnMut(Item<'_>)) {
+        match &mut self.framing {
+            Framing::Sse(sse) => sse.finish(&mut |piece| piece.deliver(documents, emit)),
+            Framing::Amazon(stream) => {
+                stream.payloads.finish(documents);
+                return stream.inner.finish(documents, emit);
+            }
+            _ => {}
+        }
+        documents.finish(emit);
+    }
+
+    /// Completes an answer that needs no more than a clean end of its body.
+    pub(super) fn end_cleanly(&self, documents: &mut Documents, emit: &mut impl FnMut(Item<'_>)) {
+        let is_complete = match self.framing {
+            Framing::Bytes => true,
+            Framing::Undetected | Framing::Json(_) => {
+                self.streaming.allows_bytes && documents.state() != DocumentState::Open
+            }
+            _ => false,
+        };
+        if is_complete {
+            documents.emit_terminal(emit);
+        }
+    }
+
+    pub(super) fn close(&mut self) {
+        self.framing = Framing::Closed;
+    }
+
+    /// Chooses the framing by the first byte that is not whitespace, if `input` has one.
+    fn detect(&mut self, input: &mut &[u8], emit: &mut impl FnMut(Item<'_>)) {
+        *input = input.trim_ascii_start();
+        let Streaming { is_expected, allows_bytes, .. } = self.streaming;
+        match input.first() {
+            None => {}
+            Some(b'{') => self.framing = Framing::Json(JsonValues::Objects),
+            Some(b'[') => {
+                self.framing = Framing::Json(JsonValues::Array { elements: 0 });
+                *input = &input[1..];
+            }
+            // These begin `data`, `event`, `id`, `retry` and a comment.
+            Some(b'd' | b'e' | b'i' | b'r' | b':') if is_expected || !allows_bytes => {
+                self.framing = Framing::Sse(Sse::default());
+                self.streaming.is_streamed = true;
+            }
+            Some(_) if allows_bytes => self.framing = Framing::Bytes,
+            Some(_) => {
+                emit(Item::Skipped(Fault::UnknownShape));
+                self.close();
+            }
+        }
+    }
+}
+
+impl AmazonStream {
+    #[cold]
+    fn feed(
+        &mut self,
+        input: &[u8],
+        documents: &mut Documents,
+        emit: &mut impl FnMut(Item<'_>),
+    ) -> Result<(), Fault> {
+        self.messages.feed(input, &mut |piece| {
+            if let Some(part) = self.payloads.deliver(piece, documents, emit) {
+                self.inner.feed_documents(part, documents, emit);
+            }
+        })
+    }
+}

@@ -1,0 +1,226 @@
+//! What a request asks for. It is filled in as the body passes.
+
+mod fields;
+mod form;
+mod reader;
+mod table;
+#[cfg(test)]
+mod tests;
+
+pub use fields::{FieldValue, WantedField};
+pub use reader::RequestReader;
+
+use super::echo::Fingerprint;
+use super::json::{Value, Visitor};
+use super::route::{Apis, Condition, Route, StreamMode};
+use crate::meter::record::{Api, Operation, name_from};
+use table::Field;
+
+/// Holds what is known of a request so far.
+pub struct Request {
+    route: Route,
+    model: Option<String>,
+    stream: Option<bool>,
+    operation: Operation,
+    choices_per_prompt: u32,
+    prompts: u64,
+    /// Whether `prompt` is a single list of token ids, and no batch. llama.cpp allows strings
+    /// among the ids.
+    is_one_prompt: bool,
+    max_tokens: Option<u32>,
+    prompt_bytes: u64,
+    token_ids: u64,
+    body_bytes: u64,
+    keys: SeenKeys,
+    /// Triton's prompt, which its answer may repeat.
+    text_input: Option<Fingerprint>,
+    excludes_input: bool,
+}
+
+/// Records which of the keys that tell the kind of a request the body has had.
+#[derive(Default)]
+struct SeenKeys {
+    inputs: bool,
+    parameters: bool,
+    query: bool,
+    candidates: bool,
+    /// A prompt that is not empty, or a message.
+    prompt: bool,
+}
+
+impl Request {
+    fn new(route: Route) -> Self {
+        Self {
+            operation: route.operation(),
+            route,
+            model: None,
+            stream: None,
+            choices_per_prompt: 1,
+            prompts: 0,
+            is_one_prompt: false,
+            max_tokens: None,
+            prompt_bytes: 0,
+            token_ids: 0,
+            body_bytes: 0,
+            keys: SeenKeys::default(),
+            text_input: None,
+            excludes_input: false,
+        }
+    }
+
+    /// Whether the request, as far as it has been read, is to be metered. Once true, it stays so.
+    pub fn is_inference(&self) -> bool {
+        let keys = &self.keys;
+        match self.route.condition() {
+            Condition::None => true,
+            Condition::TgiBody => keys.inputs && (keys.parameters || self.stream.is_some()),
+            Condition::Query => keys.query,
+            Condition::Prompt => keys.prompt,
+        }
+    }
+
+    /// The model that the body names, or else the one in the path.
+    pub fn model(&self) -> Option<&str> {
+        // Gemini's embedding requests repeat the path's name with a prefix.
+        let in_body = self.model.as_deref();
+        let repeats = in_body.and_then(|model| model.strip_prefix("models/"));
+        match self.route.model.as_deref() {
+            Some(in_path) if in_body.is_none() || repeats == Some(in_path) => Some(in_path),
+            _ => in_body,
+        }
+    }
+
+    pub fn operation(&self) -> Operation {
+        self.operation
+    }
+
+    /// The API in which the response will most likely come.
+    pub fn api(&self) -> Api {
+        self.apis()[0]
+    }
+
+    pub fn expects_stream(&self) -> bool {
+        match self.route.stream_mode() {
+            StreamMode::Always => true,
+            StreamMode::ByDefault => self.stream.unwrap_or(true),
+            StreamMode::OnRequest => self.stream.unwrap_or(false),
+            StreamMode::Never => false,
+        }
+    }
+
+    /// Whether its path has streams at all.
+    pub fn can_ask_for_stream(&self) -> bool {
+        self.route.stream_mode() != StreamMode::Never
+    }
+
+    pub fn choices_per_prompt(&self) -> u32 {
+        self.choices_per_prompt
+    }
+
+    pub fn prompts(&self) -> u64 {
+        if self.is_one_prompt { 1 } else { self.prompts.max(1) }
+    }
+
+    /// How many choices a whole answer has.
+    pub fn choices(&self) -> u64 {
+        self.prompts().saturating_mul(self.choices_per_prompt.into())
+    }
+
+    /// The request's own limit on the tokens of each choice.
+    pub fn max_tokens(&self) -> Option<u64> {
+        self.max_tokens.map(u64::from)
+    }
+
+    pub fn body_bytes(&self) -> u64 {
+        self.body_bytes
+    }
+
+    /// Estimates the input as one token for every four bytes of the prompt's text, without images.
+    /// If no prompt was found, the whole body counts.
+    pub fn estimated_tokens(&self) -> u64 {
+        match (self.prompt_bytes, self.token_ids) {
+            (0, 0) => self.body_bytes.div_ceil(4),
+            (bytes, ids) => bytes.div_ceil(4) + ids,
+        }
+    }
+
+    pub(super) fn apis(&self) -> Apis {
+        self.route.apis(self.operation())
+    }
+
+    /// The prompt, if the server may repeat it before the answer.
+    pub(super) fn echo(&self) -> Option<Fingerprint> {
+        self.text_input.filter(|_| !self.excludes_input)
+    }
+
+    /// Whether the path always streams, in which case a JSON array is a stream and not a batch.
+    pub(super) fn always_streams(&self) -> bool {
+        self.route.stream_mode() == StreamMode::Always
+    }
+
+    /// Takes the operation that a key implies, if the path leaves it open. A chat can have
+    /// documents too, so its messages outrank every other key.
+    fn imply(&mut self, operation: Operation) {
+        if self.operation != Operation::Chat && self.route.allows(operation) {
+            self.operation = operation;
+        }
+    }
+}
+
+impl Visitor<Field> for Request {
+    fn value(&mut self, field: Field, value: Value<'_>) {
+        match (field, value) {
+            (Field::Model, Value::String(model @ [_, ..])) => self.model = Some(name_from(model)),
+            (Field::Stream, Value::Bool(stream)) => self.stream = Some(stream),
+            // Servers written in Python take the string for the flag.
+            (Field::Stream, Value::String(word)) => {
+                self.stream = Some(word.eq_ignore_ascii_case(b"true"));
+            }
+            (Field::ExcludesInput, Value::Bool(excludes)) => self.excludes_input = excludes,
+            (Field::QuotedChoices, Value::String(n)) => {
+                self.value(Field::Choices, Value::Number(n))
+            }
+            (Field::Choices, _) => self.choices_per_prompt = value.count().unwrap_or(1).max(1),
+            // If there are two limits, take the larger, which can only make a deadline later.
+            (Field::MaxTokens, _) => {
+                self.max_tokens = self.max_tokens.max(value.count().filter(|&n| n > 0))
+            }
+            (Field::TokenId | Field::TopLevelTokenId, Value::Number(_)) => {
+                self.token_ids += 1;
+                self.is_one_prompt |= matches!(field, Field::TopLevelTokenId);
+            }
+            _ => {}
+        }
+    }
+
+    fn text(&mut self, field: Field, piece: &[u8]) {
+        match field {
+            Field::Prompt => self.keys.prompt |= !piece.is_empty(),
+            Field::TextInput => self.text_input.get_or_insert_default().push(piece),
+            _ => {}
+        }
+        self.prompt_bytes += piece.len() as u64;
+    }
+
+    fn end(&mut self, field: Field) {
+        match field {
+            Field::Prompt => self.prompts += 1,
+            Field::Inputs => self.keys.inputs = true,
+            Field::Parameters => self.keys.parameters = true,
+            Field::Query | Field::Candidates => {
+                self.keys.query |= matches!(field, Field::Query);
+                self.keys.candidates |= matches!(field, Field::Candidates);
+                // Either key alone has other uses: Cohere embeds `texts`.
+                if self.keys.query && self.keys.candidates {
+                    self.imply(Operation::Rerank);
+                }
+            }
+            Field::Message => {
+                self.keys.prompt = true;
+                self.imply(Operation::Chat);
+            }
+            Field::Implies(operation) => self.imply(operation),
+            _ => {}
+        }
+    }
+}

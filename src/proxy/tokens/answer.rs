@@ -1,0 +1,123 @@
+//! Counts an answer, with the markers that a server strips from its reasoning and tool calls.
+
+use jiff::Timestamp;
+use minijinja::Value;
+
+use super::encoder::Encoder;
+use super::prompt::{Chat, Message, PromptSuffix, call, tool};
+use super::template::Template;
+use crate::meter::record::Fault;
+use crate::meter::{ChoiceText, OutputRecount};
+
+/// Counts one choice, without its end token.
+pub fn count(
+    choice: &ChoiceText,
+    encoder: &Encoder,
+    template: Option<&Template>,
+) -> Result<OutputRecount, Fault> {
+    let count = |text: &str| encoder.count(text, false);
+    let reasoning_text = String::from_utf8_lossy(&choice.reasoning);
+    let text = String::from_utf8_lossy(&choice.answer);
+    let names = String::from_utf8_lossy(&choice.tool_names);
+    let arguments = String::from_utf8_lossy(&choice.tool_arguments);
+    let answer =
+        Answer { reasoning: &reasoning_text, text: &text, names: &names, arguments: &arguments };
+
+    let reasoning = count(answer.reasoning)?;
+    if answer.reasoning.is_empty() && !answer.has_calls() {
+        return Ok(OutputRecount { reasoning, answer: count(answer.text)?, is_estimate: false });
+    }
+    if let Some(generated) = template.and_then(|template| answer.as_generated(template)) {
+        let end_token = u64::from(answer.has_calls());
+        let rest = count(&generated)?.saturating_sub(reasoning + end_token);
+        return Ok(OutputRecount { reasoning, answer: rest, is_estimate: false });
+    }
+    let mut rest = count(answer.text)? + count(answer.arguments)?;
+    for name in answer.names.lines() {
+        rest += count(name)? + USUAL_CALL_MARKERS;
+    }
+    if reasoning > 0 {
+        rest += USUAL_REASONING_MARKERS;
+    }
+    Ok(OutputRecount { reasoning, answer: rest, is_estimate: true })
+}
+
+/// An answer is a [`ChoiceText`] as strings.
+struct Answer<'a> {
+    reasoning: &'a str,
+    text: &'a str,
+    names: &'a str,
+    arguments: &'a str,
+}
+
+impl Answer<'_> {
+    fn has_calls(&self) -> bool {
+        !self.names.is_empty() || !self.arguments.is_empty()
+    }
+
+    /// Gives what the model wrote, as its template tells it, or `None` if the template cannot.
+    /// The end token is included only after tool calls, where nothing shows where it begins.
+    ///
+    /// The question is a stand-in, since the markers do not depend on it and the request's own may
+    /// be long, or no longer held.
+    fn as_generated(&self, template: &Template) -> Option<String> {
+        let calls = self.calls()?;
+        let mut chat = Chat::default();
+        chat.messages.push(Message::new("user", vec!["Hello".into()]));
+        // With reasoning off, a template puts its empty block of reasoning into the prompt.
+        for switch in ["enable_thinking", "thinking"] {
+            chat.variables.insert(switch.into(), Value::from(!self.reasoning.is_empty()));
+        }
+        if self.has_calls() {
+            let function = Value::from_pairs([("name", "f"), ("description", "")]);
+            let schema = serde_json::from_str(r#"{"type": "object", "properties": {}}"#).ok();
+            chat.variables.insert("tools".into(), vec![tool(&function, schema)?].into());
+        }
+        let prompt = template.render(&chat, 0, Timestamp::UNIX_EPOCH).ok()?;
+
+        let reasoning = (!self.reasoning.is_empty()).then(|| self.reasoning.into());
+        let message = Message::new("assistant", vec![self.text.trim_start_matches('\n').into()]);
+        chat.messages.push(message.with_reasoning(reasoning).with_calls(calls));
+        chat.suffix = PromptSuffix::Closed;
+        let bytes =
+            self.reasoning.len() + self.text.len() + self.names.len() + self.arguments.len();
+        let whole = template.render(&chat, bytes, Timestamp::UNIX_EPOCH).ok()?;
+        let turn = whole.strip_prefix(&prompt)?;
+
+        // Each part must follow the one before it, or the template has dropped it.
+        let mut end = 0;
+        for part in [self.reasoning, self.text].into_iter().chain(self.names.lines()) {
+            end += turn[end..].find(part.trim())? + part.trim().len();
+        }
+        if self.has_calls() {
+            return Some(turn.trim_end().into());
+        }
+        // The answer may have been cut, so nothing that closes it is counted.
+        let last = if self.text.is_empty() { self.reasoning } else { self.text };
+        Some(format!("{}{}", &turn[..end], &last[last.trim_end().len()..]))
+    }
+
+    /// Gives `None` if a call was cut off, or the arguments cannot be matched with the names.
+    fn calls(&self) -> Option<Vec<Value>> {
+        let mut arguments = serde_json::Deserializer::from_str(self.arguments).into_iter::<Value>();
+        let mut calls = Vec::new();
+        for name in self.names.lines() {
+            if calls.len() == MAX_CALLS {
+                return None;
+            }
+            let arguments = arguments.next().transpose().ok()?;
+            calls.push(call(Some(CALL_ID.into()), name.into(), arguments)?);
+        }
+        arguments.next().is_none().then_some(calls)
+    }
+}
+
+/// Some templates insist on an id of nine letters and digits.
+const CALL_ID: &str = "callabcde";
+/// The most calls of one choice that are rendered.
+const MAX_CALLS: usize = 1024;
+
+/// The tokens of `<tool_call>`, its end and the JSON between them, besides name and arguments.
+const USUAL_CALL_MARKERS: u64 = 12;
+/// The tokens of `<think>`, its end and their line breaks.
+const USUAL_REASONING_MARKERS: u64 = 4;
