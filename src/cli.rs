@@ -1,7 +1,10 @@
 //! The command line.
 
+mod budget;
+mod compare;
 mod demo;
-mod run;
+mod report;
+pub(crate) mod run;
 
 use std::env;
 use std::io::{self, Write};
@@ -14,7 +17,7 @@ use tracing::level_filters::LevelFilter;
 
 use crate::base::diagnostics::{self, Diagnostics, LogFormat};
 use crate::config::Flags;
-use crate::view::report;
+use crate::view;
 
 /// A transparent metering proxy for LLM inference servers.
 ///
@@ -56,9 +59,9 @@ enum Command {
     /// Watch the proxy meter a simulated server under rising load; needs no model or GPU
     Demo(Box<demo::DemoArgs>),
     /// Statistics, capacity and cost from request logs
-    Report(Box<report::ReportArgs>),
+    Report(Box<view::report::ReportArgs>),
     /// Whether a server became slower, at equal load and lengths, from request logs
-    Compare(Box<report::CompareArgs>),
+    Compare(Box<view::report::CompareArgs>),
     /// Print a completion script for a shell
     Completions { shell: Shell },
 }
@@ -109,8 +112,8 @@ fn dispatch(cli: Cli) -> Result<ExitCode, String> {
                 Diagnostics::start(LevelFilter::WARN).map_err(|error| error.to_string())?;
             demo::run(*args)
         }
-        Some(Command::Report(args)) => report::run(*args),
-        Some(Command::Compare(args)) => return report::compare(*args),
+        Some(Command::Report(args)) => view::report::run(*args),
+        Some(Command::Compare(args)) => return view::report::compare(*args),
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "tokentap", &mut script);

@@ -9,6 +9,7 @@ pub mod log;
 pub mod metrics;
 mod misses;
 pub mod otlp;
+pub mod reader;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -11,6 +11,7 @@ mod body;
 mod client;
 mod client_io;
 mod connection;
+pub mod discovery;
 mod endpoints;
 mod exchange;
 mod flush;

@@ -1,0 +1,1 @@
+//! Counts requests against their error budget.

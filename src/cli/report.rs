@@ -1,0 +1,1 @@
+//! `tokentap report`.

@@ -1,0 +1,1 @@
+//! Asks an upstream about itself.
