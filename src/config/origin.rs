@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display};
 use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
 
 use hyper::Uri;
 use hyper::http::uri::Authority;
@@ -11,12 +12,17 @@ use hyper::http::uri::Authority;
 pub struct Origin {
     pub is_secure: bool,
     pub authority: Authority,
+    /// The Unix socket to connect to in place of the authority, which is then `localhost`.
+    pub unix_path: Option<PathBuf>,
     /// Whether the URL ended in `/v1`, as the base URL of an SDK does. That path is ignored.
     pub(super) had_v1: bool,
 }
 
 impl Origin {
     pub(super) fn parse(url: &str) -> Result<Self, String> {
+        if let Some(path) = url.trim().strip_prefix("unix:") {
+            return Self::unix(path);
+        }
         if url.contains(['@', '?', '#']) {
             return Err(
                 "write the URL without a user, password or query; clients send their own".into()
@@ -40,7 +46,7 @@ impl Origin {
             _ => return Err(format!("the scheme must be http or https: http://{authority}")),
         };
         let path = uri.path().trim_end_matches('/');
-        let origin = Self { is_secure, authority, had_v1: path == "/v1" };
+        let origin = Self { is_secure, authority, unix_path: None, had_v1: path == "/v1" };
         if !path.is_empty() && !origin.had_v1 {
             return Err(format!(
                 "paths pass unchanged, so write {origin} and give {path} to the clients"
@@ -49,10 +55,25 @@ impl Origin {
         Ok(origin)
     }
 
+    /// Reads the rest of `unix:/path` or `unix:///path`.
+    fn unix(path: &str) -> Result<Self, String> {
+        let path = path.strip_prefix("//").unwrap_or(path);
+        if !path.starts_with('/') || path.ends_with('/') || path.contains(char::is_control) {
+            return Err("write the socket's whole path, such as unix:/run/vllm.sock".into());
+        }
+        if path.len() > MAX_UNIX_PATH {
+            return Err(format!("a socket's path has at most {MAX_UNIX_PATH} bytes; shorten it"));
+        }
+        let authority = Authority::from_static("localhost");
+        Ok(Self { is_secure: false, authority, unix_path: Some(path.into()), had_v1: false })
+    }
+
     /// Parses the URL of a forward proxy. The error never repeats it, since it may hold a password.
     pub(super) fn parse_proxy(url: &str) -> Result<Self, String> {
         match Self::parse(url) {
-            Ok(origin) if !origin.is_secure && !origin.had_v1 => Ok(origin),
+            Ok(origin) if !origin.is_secure && !origin.had_v1 && origin.unix_path.is_none() => {
+                Ok(origin)
+            }
             _ => Err("write http://HOST:PORT, with no user, password or path".into()),
         }
     }
@@ -77,6 +98,12 @@ impl Origin {
 
 impl Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(path) = &self.unix_path {
+            return write!(f, "unix:{}", path.display());
+        }
         write!(f, "{}://{}", if self.is_secure { "https" } else { "http" }, self.authority)
     }
 }
+
+/// `sockaddr_un` has room for this many bytes and a NUL.
+const MAX_UNIX_PATH: usize = 107;

@@ -48,7 +48,21 @@ pub struct Upstream {
     pub info: Vec<(String, String)>,
 }
 
+/// What is known of the server behind an upstream, from the configuration or from the server.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Facts {
+    pub engine: Option<Arc<str>>,
+    pub version: Option<Arc<str>>,
+    pub limits: ReplicaLimits,
+}
+
 impl Upstream {
+    /// The facts that the configuration states, which win over those that the server reveals.
+    pub fn declared(&self) -> Facts {
+        let info = |key| self.info.iter().find(|it| it.0 == key).map(|it| it.1.as_str().into());
+        Facts { engine: info("engine"), version: info("version"), limits: self.limits }
+    }
+
     pub(super) fn new(name: &str, origin: Located<Origin>) -> Self {
         Self {
             name: name.into(),
