@@ -116,6 +116,7 @@ impl Ended {
             _ => facts.outputs.filter(|_| has_gap).map(|_| facts.silence),
         };
         let server_times = answer.server_times();
+        let server = meter.server.as_deref().cloned().unwrap_or_default();
         Record {
             v: Record::VERSION,
             time: context.time,
@@ -175,6 +176,10 @@ impl Ended {
             queue_seconds: server_times.queue().map(Seconds),
             prefill_seconds: server_times.prefill().map(Seconds),
             decode_seconds: server_times.decode().map(Seconds),
+            engine: server.engine,
+            engine_version: server.engine_version,
+            slots: server.slots,
+            kv_tokens: server.kv_tokens,
         }
     }
 

@@ -9,7 +9,9 @@ use super::observer::Observer;
 use super::text::{Keep, PromptCopy};
 use super::wait::Moment;
 use crate::base::budget::Budget;
-use crate::meter::record::{Cause, Count, Fault, Outcome, Phase, Progress, TokenSource, Verdict};
+use crate::meter::record::{
+    Cause, Count, Fault, Outcome, Phase, Progress, ServerFacts, TokenSource, Verdict,
+};
 use crate::meter::slo::{Facts, Objectives, Overrun};
 use crate::meter::wire::{
     DecoderBudgets, FieldValue, Headers, Item, Request, RequestReader, ResponseReader, Route,
@@ -38,6 +40,7 @@ pub struct Meter {
     pub(super) expects_finish_reason: bool,
     /// This is false if the exchange ended before the request reached a connection.
     pub(super) was_sent: bool,
+    pub(super) server: Option<Arc<ServerFacts>>,
     response_decoders: Budget,
 }
 
@@ -93,6 +96,7 @@ impl Meter {
             ending: None,
             expects_finish_reason: false,
             was_sent: true,
+            server: None,
             response_decoders: decoders.responses.clone(),
         }
     }
@@ -136,6 +140,11 @@ impl Meter {
     /// Whether the server has begun to answer, as far as the meter can tell.
     pub fn has_output(&self) -> bool {
         self.answer.outputs().is_some() || self.answer.unreadable().is_some()
+    }
+
+    /// Notes what is known of the server, for the record.
+    pub fn served_by(&mut self, server: Arc<ServerFacts>) {
+        self.server = Some(server);
     }
 
     /// Notes that no upstream has seen the request, so that it has no tokens.

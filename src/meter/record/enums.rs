@@ -26,6 +26,8 @@ label_enums! {
         Speech,
         Image,
         Classify,
+        /// The prompt alone, of a request that another server decodes.
+        Prefill,
         /// Work of which the tap knows only how long it takes.
         Other,
     }
@@ -109,12 +111,13 @@ label_enums! {
 impl Operation {
     /// Whether the operation can have output tokens, and a stream.
     pub fn generates(self) -> bool {
-        !matches!(self, Self::Embedding | Self::Rerank | Self::Classify)
+        !matches!(self, Self::Embedding | Self::Rerank | Self::Classify | Self::Prefill)
     }
 
     /// Whether the tap counts or estimates the tokens that the server does not report.
     pub fn is_countable(self) -> bool {
-        matches!(self, Self::Chat | Self::Completion | Self::Embedding | Self::Rerank)
+        use Operation::*;
+        matches!(self, Chat | Completion | Embedding | Rerank | Prefill)
     }
 }
 

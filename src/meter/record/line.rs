@@ -88,6 +88,21 @@ pub struct Record {
     pub queue_seconds: Option<Seconds>,
     pub prefill_seconds: Option<Seconds>,
     pub decode_seconds: Option<Seconds>,
+    pub engine: Option<Arc<str>>,
+    pub engine_version: Option<Arc<str>>,
+    pub slots: Option<u64>,
+    pub kv_tokens: Option<u64>,
+}
+
+/// What is configured or discovered about the server behind an upstream.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ServerFacts {
+    pub engine: Option<Arc<str>>,
+    pub engine_version: Option<Arc<str>>,
+    /// How many requests it runs at once.
+    pub slots: Option<u64>,
+    /// How many tokens its KV cache holds.
+    pub kv_tokens: Option<u64>,
 }
 
 /// Holds the objectives by which a request was judged. One that was not set is left out.
