@@ -42,7 +42,7 @@ pub use report::ReportConfig;
 pub use routes::RouteConfig;
 pub use tls::{Identity, Tls};
 pub use tokenizer::TokenizerConfig;
-pub use upstream::{Facts, Upstream};
+pub use upstream::Upstream;
 pub use values::{address as parse_address, parse_duration};
 
 use crate::meter::slo::Classes;

@@ -14,6 +14,7 @@ use super::section::Section;
 use super::tls::Identity;
 use super::{shadow, values};
 use crate::analysis::forecast::ReplicaLimits;
+use crate::meter::record::ServerFacts;
 use crate::meter::slo::Patterns;
 
 /// An upstream is an inference server, with the rules for which requests go to it and how.
@@ -48,19 +49,16 @@ pub struct Upstream {
     pub info: Vec<(String, String)>,
 }
 
-/// What is known of the server behind an upstream, from the configuration or from the server.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Facts {
-    pub engine: Option<Arc<str>>,
-    pub version: Option<Arc<str>>,
-    pub limits: ReplicaLimits,
-}
-
 impl Upstream {
     /// The facts that the configuration states, which win over those that the server reveals.
-    pub fn declared(&self) -> Facts {
+    pub fn declared(&self) -> ServerFacts {
         let info = |key| self.info.iter().find(|it| it.0 == key).map(|it| it.1.as_str().into());
-        Facts { engine: info("engine"), version: info("version"), limits: self.limits }
+        ServerFacts {
+            engine: info("engine"),
+            engine_version: info("version"),
+            slots: self.limits.slots.map(u64::from),
+            kv_tokens: self.limits.kv_tokens.map(u64::from),
+        }
     }
 
     pub(super) fn new(name: &str, origin: Located<Origin>) -> Self {

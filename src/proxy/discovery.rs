@@ -6,7 +6,7 @@ use arc_swap::ArcSwap;
 use tokio::sync::Notify;
 
 use super::tokens::Tokenizer;
-use crate::config::Facts;
+use crate::meter::record::ServerFacts;
 use crate::net::upstream::Endpoint;
 
 /// An upstream of one configuration, with what is known of the server behind it.
@@ -19,7 +19,7 @@ pub struct Server {
 impl Server {
     /// Starts with the facts that are configured.
     pub fn new(endpoint: Arc<Endpoint>) -> Arc<Self> {
-        let known = Known { facts: endpoint.config.declared(), tokenizer: None };
+        let known = Known { facts: endpoint.config.declared().into(), tokenizer: None };
         Arc::new(Self { endpoint, known: ArcSwap::from_pointee(known), unreachable: Notify::new() })
     }
 
@@ -37,7 +37,7 @@ impl Server {
 /// What is known of a server at one moment.
 pub struct Known {
     /// The configured facts, and the discovered ones where none is configured.
-    pub facts: Facts,
+    pub facts: Arc<ServerFacts>,
     /// The tokenizer that the server named, for the models that no configured one matches.
     pub tokenizer: Option<Arc<Tokenizer>>,
 }
