@@ -4,5 +4,6 @@ pub mod budget;
 pub mod capacity;
 pub mod compare;
 pub mod forecast;
+pub mod report;
 pub mod row;
 pub mod statistics;

@@ -2,5 +2,6 @@
 
 pub mod admin;
 pub mod budget;
-mod page;
+pub mod compare;
+pub mod page;
 pub mod report;

@@ -1,0 +1,1 @@
+//! Words a comparison.
