@@ -30,12 +30,16 @@ pub mod simulation;
 #[cfg(test)]
 mod tests;
 mod traffic;
+mod what_if;
+mod work;
 
 pub use answer::{CurvePoint, Forecast, Unknown};
-pub use fleet::for_fleet;
+pub use fleet::{for_fleet, for_replicas};
 pub use goal::Goal;
 pub use linear::LinearFit;
 pub use model::ReplicaLimits;
 pub use replica::for_replica;
-pub use request::Request;
+pub use request::{Request, is_probe};
 pub use sample::{MAX_REQUESTS, Sample};
+pub use what_if::WhatIf;
+pub use work::WorkModel;

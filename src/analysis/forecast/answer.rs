@@ -12,11 +12,16 @@ pub struct Forecast {
     /// The rate to plan with. It is given even without an estimate, if only the limits are missing.
     pub low: Option<f64>,
     pub high: Option<f64>,
+    /// `low` as a multiple of the present load.
+    pub headroom: Option<f64>,
     pub limited_by: Option<Bottleneck>,
     pub unknown: Option<Unknown>,
     /// What the model expects at rising rates. It is empty without an estimate.
     #[serde(skip)]
     pub curve: Vec<CurvePoint>,
+    /// Known whenever `low` is.
+    #[serde(skip)]
+    pub work: Option<super::WorkModel>,
 }
 
 impl Forecast {
@@ -24,6 +29,21 @@ impl Forecast {
     pub fn explanation(&self) -> &'static str {
         let symptom = self.limited_by.map(Bottleneck::symptom);
         self.unknown.map(Unknown::advice).or(symptom).unwrap_or_default()
+    }
+}
+
+/// The rates and the headroom, as a phrase without a full stop.
+impl std::fmt::Display for Forecast {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        use crate::base::text;
+        let Some(range) = text::range(self.low, self.requests_per_second, self.high) else {
+            return f.write_str("unknown");
+        };
+        write!(f, "{range} requests/s for one replica")?;
+        match self.headroom {
+            Some(times) => write!(f, ", at least {} times the present load", text::number(times)),
+            None => Ok(()),
+        }
     }
 }
 

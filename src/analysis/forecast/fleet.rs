@@ -23,6 +23,20 @@ where
     join(busiest_running(replicas).into_iter().map(forecast).collect())
 }
 
+/// Forecasts one replica of a fleet in which each has its own limits.
+pub fn for_replicas<R>(
+    replicas: impl Iterator<Item = (ReplicaLimits, R)>,
+    goals: &[Goal],
+    what_if: &[super::WhatIf],
+) -> Forecast
+where
+    R: Iterator<Item = Request> + Clone,
+{
+    let changed = |request| what_if.iter().fold(request, |request, change| change.apply(request));
+    let forecast = |(limits, it): (_, R)| for_replica(it.map(changed).collect(), goals, limits);
+    join(replicas.take(MAX_REPLICAS).map(forecast).collect())
+}
+
 /// Chooses the replicas to forecast, and puts the busiest first.
 fn busiest_running<R>(replicas: impl Iterator<Item = R>) -> Vec<R>
 where

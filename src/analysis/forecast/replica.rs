@@ -60,13 +60,23 @@ fn forecast(
 
     let low = range::low(&search, &sample, costs, limits).clamp(floor, estimate);
     let high = (reach <= MAX_REACH).then(|| range::high(&search, &model, reach).max(estimate));
+    let headroom = Some(low / traffic.own_rate);
+    let work = Some(super::WorkModel { costs, largest: limits.or(sample.peak) });
     if !limits.are_declared() {
-        return Ok(Forecast { low: Some(low), high, ..Unknown::LimitsNotDeclared.into() });
+        return Ok(Forecast {
+            low: Some(low),
+            high,
+            headroom,
+            work,
+            ..Unknown::LimitsNotDeclared.into()
+        });
     }
     Ok(Forecast {
         requests_per_second: Some(estimate),
         low: Some(low),
         high,
+        headroom,
+        work,
         limited_by: search.bottleneck(&model, bracket.failed),
         unknown: None,
         curve: curve(&search, &model, estimate),

@@ -48,6 +48,12 @@ impl Request {
     }
 }
 
+/// Whether a request is small enough to be a health check, which comes at its own pace.
+pub fn is_probe(row: &Row) -> bool {
+    let is_within = |count: Option<f32>, most| count.is_some_and(|count| count <= most);
+    !row.streamed && is_within(row.input.get(), 100.0) && is_within(row.output.get(), 16.0)
+}
+
 /// This is what a request asks of a batching server.
 #[derive(Clone, Copy, Debug)]
 pub struct Work {
