@@ -11,6 +11,7 @@ mod cardinality;
 mod collect;
 mod encode;
 mod families;
+mod ids;
 mod layout;
 mod model;
 mod period;
@@ -29,6 +30,7 @@ use enum_map::EnumMap;
 pub use cardinality::max_series;
 pub use collect::ConnectionCounts;
 pub use encode::{Format, expose};
+pub use ids::public_id;
 pub use layout::{Layout, Measure};
 pub use period::{Activity, Period, Totals};
 pub use process::resident_bytes;
@@ -36,10 +38,11 @@ pub use snapshot::Snapshot;
 pub use store::histogram::Histogram;
 pub use store::series::RequestLabels;
 pub use store::threads::{OpenCounts, OpenRequests, TICK};
+pub use store::upstream::IncidentLabels;
 
 use crate::analysis::forecast::Forecast;
 use crate::config::Config;
-use crate::meter::record::{Fault, Outcome, Phase, Progress, Record};
+use crate::meter::record::{Fault, Outcome, Phase, Progress, Record, ServerFacts};
 use store::histogram::nanoseconds;
 use store::observations::Observations;
 use store::{Counted, Store};
@@ -92,7 +95,36 @@ impl Metrics {
     /// Replaces an upstream's forecast, or with `None` removes it.
     pub fn set_forecast(&self, upstream: &Arc<str>, forecast: Option<Forecast>) {
         let forecast = forecast.map(Arc::new);
-        self.store().set_forecast(upstream, forecast);
+        self.store().upstream_mut(upstream).forecast = forecast;
+    }
+
+    /// Sets an upstream's recent work as a share of what it can do within the target.
+    pub fn set_utilization(&self, upstream: &str, utilization: Option<f64>) {
+        self.store().upstream_mut(upstream).findings.utilization = utilization;
+    }
+
+    /// Sets how many times its present load an upstream can take at least.
+    pub fn set_headroom(&self, upstream: &str, headroom: Option<f64>) {
+        self.store().upstream_mut(upstream).findings.headroom = headroom;
+    }
+
+    /// The metered requests a second that arrived in the last minute.
+    pub fn arrival_rate(&self, upstream: &str, now: Instant) -> f64 {
+        self.store().upstream_mut(upstream).last_minute_arrival_rate(self.since_epoch(now))
+    }
+
+    /// Replaces what is configured or discovered about an upstream's server.
+    pub fn set_facts(&self, upstream: &str, facts: Arc<ServerFacts>) {
+        self.store().upstream_mut(upstream).findings.facts = facts;
+    }
+
+    pub fn facts(&self, upstream: &str) -> Arc<ServerFacts> {
+        self.store().upstream_mut(upstream).findings.facts.clone()
+    }
+
+    /// Replaces an upstream's present incident, or with `None` ends it.
+    pub fn set_incident(&self, upstream: &str, incident: Option<IncidentLabels>) {
+        self.store().upstream_mut(upstream).findings.incident = incident;
     }
 
     pub fn count_fault(&self, fault: Fault) {

@@ -5,14 +5,14 @@ use std::time::Instant;
 use strum::VariantArray;
 use wildmatch::WildMatch;
 
-use super::Metrics;
 use super::collect::{ConnectionCounts, Samples, Scrape, Source};
 use super::families::FAMILIES;
 use super::snapshot::Rates;
 use super::store::series::{Counters, GroupTotals};
+use super::{IncidentLabels, Metrics};
 use crate::analysis::forecast::Forecast;
 use crate::config::{Config, LabelConfig};
-use crate::meter::record::Operation;
+use crate::meter::record::{Operation, ServerFacts};
 
 /// The most series that any traffic can cause. It leaves out those of `http_responses_total`, which
 /// has one for each upstream and status.
@@ -22,6 +22,11 @@ pub fn max_series(config: &Config, now: Instant) -> usize {
         let [low, requests_per_second, high] = [Some(1.0); 3];
         let known = Forecast { low, requests_per_second, high, ..Forecast::default() };
         metrics.set_forecast(&upstream.name, Some(known));
+        metrics.set_utilization(&upstream.name, Some(1.0));
+        metrics.set_headroom(&upstream.name, Some(1.0));
+        metrics.set_incident(&upstream.name, Some(IncidentLabels { cause: "", culprit: None }));
+        let facts = ServerFacts { slots: Some(1), kv_tokens: Some(1), ..ServerFacts::default() };
+        metrics.set_facts(&upstream.name, facts.into());
     }
     let snapshot = metrics.snapshot(now);
     let scrape = Scrape { snapshot: &snapshot, config, connections: ConnectionCounts::default() };

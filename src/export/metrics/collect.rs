@@ -42,7 +42,7 @@ pub(super) enum Source {
     /// Each upstream that was ever configured, with the label `upstream`.
     PerUpstream(for<'a> fn(&'a UpstreamSnapshot, &Scrape<'a>, &mut Samples<'a>)),
     /// Each upstream of the current configuration, with the label `upstream`.
-    PerConfiguredUpstream(for<'a> fn(&'a config::Upstream, &mut Samples<'a>)),
+    PerConfiguredUpstream(for<'a> fn(&'a config::Upstream, &'a UpstreamSnapshot, &mut Samples<'a>)),
     /// Each group, with the labels `upstream`, `model`, `operation` and `slo`.
     PerGroup(fn(&GroupTotals, &mut Samples<'_>)),
     /// Each window of each group, with the group's labels and `window`.
@@ -67,8 +67,10 @@ impl Definition {
             }
             Source::PerConfiguredUpstream(read) => {
                 for upstream in &scrape.config.upstreams {
+                    let counted = upstreams.iter().find(|it| it.totals.name == upstream.name);
+                    let Some(counted) = counted else { continue };
                     samples.set_common_labels([Label::new("upstream", &upstream.name)]);
-                    read(upstream, &mut samples);
+                    read(upstream, counted, &mut samples);
                 }
             }
             Source::PerGroup(read) => {
@@ -122,9 +124,9 @@ impl<'a> Samples<'a> {
         self.add_with([], value);
     }
 
-    pub(super) fn add_if_some(&mut self, value: Option<f64>) {
+    pub(super) fn add_if_some(&mut self, value: Option<impl Into<f64>>) {
         if let Some(value) = value {
-            self.add(value);
+            self.add(value.into());
         }
     }
 
@@ -176,7 +178,12 @@ fn distribution<'a>(group: &'a GroupTotals, measure: Measure, layout: &Layout) -
         let exemplar = group.exemplars[measure].get(index).and_then(|latest| {
             let RequestIds { request_id, trace_id, ended } = &*latest.request;
             let value = measure.in_base_unit(latest.value.into());
-            Exemplar::new(request_id.as_deref(), trace_id.as_deref(), value, *ended)
+            Exemplar::new(
+                request_id.as_deref().map(super::public_id),
+                trace_id.as_deref(),
+                value,
+                *ended,
+            )
         });
         Bucket { upper_bound, cumulative_count, exemplar }
     });

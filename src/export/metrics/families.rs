@@ -135,19 +135,31 @@ pub(super) static FAMILIES: &[Definition] = {
             Global(objectives)),
         gauge("tokentap_capacity_forecast_requests_per_second",
             "The steady arrival rate at which a model of the server loses the target.",
-            PerUpstream(forecast)),
+            PerConfiguredUpstream(forecast)),
         gauge("tokentap_utilization_ratio",
-            "The last minute's arrival rate over the forecast's low bound.",
-            PerUpstream(|upstream, _, out| out.add_if_some(upstream.utilization()))),
+            "Recent work over the work that one replica can do. Its sum is the replicas needed.",
+            PerConfiguredUpstream(|_, it, out| out.add_if_some(it.findings.utilization))),
+        gauge("tokentap_headroom_ratio",
+            "How many times its present load the replica can take at least.",
+            PerConfiguredUpstream(|_, it, out| out.add_if_some(it.findings.headroom))),
+        gauge("tokentap_incident_info",
+            "1 during an incident. Its labels are the cause and the culprit.",
+            PerConfiguredUpstream(incident)),
         gauge("tokentap_upstream_info",
-            "Always 1. Its labels are the upstream's configured info.",
+            "Always 1. Its labels are the engine, its version and the configured info.",
             PerConfiguredUpstream(info)),
+        gauge("tokentap_upstream_slots",
+            "The most sequences that the server runs at once.",
+            PerConfiguredUpstream(|_, it, out| out.add_if_some(it.findings.facts.slots.map(|n| n as f64)))),
+        gauge("tokentap_upstream_kv_tokens",
+            "The tokens that the server's KV cache holds.",
+            PerConfiguredUpstream(|_, it, out| out.add_if_some(it.findings.facts.kv_tokens.map(|n| n as f64)))),
         gauge("tokentap_upstream_accelerators",
             "The upstream's accelerators, as configured.",
-            PerConfiguredUpstream(|upstream, out| out.add_if_some(upstream.accelerators))),
+            PerConfiguredUpstream(|configured, _, out| out.add_if_some(configured.accelerators))),
         gauge("tokentap_upstream_cost_per_hour",
             "What an hour of the upstream costs, as configured.",
-            PerConfiguredUpstream(|upstream, out| out.add_if_some(upstream.cost_per_hour))),
+            PerConfiguredUpstream(|configured, _, out| out.add_if_some(configured.cost_per_hour))),
 
         gauge("tokentap_event_loop_lag_seconds",
             "The worst recent lateness of the traffic threads, and so of their timestamps.",
@@ -260,7 +272,7 @@ fn arrivals<'a>(upstream: &'a UpstreamSnapshot, scrape: &Scrape<'a>, out: &mut S
     }
 }
 
-fn forecast(upstream: &UpstreamSnapshot, _: &Scrape<'_>, out: &mut Samples<'_>) {
+fn forecast(_: &config::Upstream, upstream: &UpstreamSnapshot, out: &mut Samples<'_>) {
     let Some(forecast) = &upstream.forecast else { return };
     let estimate = forecast.requests_per_second;
     for (bound, rate) in [("low", forecast.low), ("estimate", estimate), ("high", forecast.high)] {
@@ -290,8 +302,22 @@ fn objectives<'a>(scrape: &Scrape<'a>, out: &mut Samples<'a>) {
     }
 }
 
-fn info<'a>(upstream: &'a config::Upstream, out: &mut Samples<'a>) {
-    out.add_with(upstream.info.iter().map(|(name, value)| Label::new(name, value)), 1.0);
+fn incident<'a>(_: &config::Upstream, upstream: &'a UpstreamSnapshot, out: &mut Samples<'a>) {
+    let Some(incident) = &upstream.findings.incident else { return };
+    let (label, value) =
+        incident.culprit.as_ref().map_or(("", ""), |(label, value)| (label, value));
+    let labels = [("cause", incident.cause), ("culprit_label", label), ("culprit_value", value)];
+    out.add_with(labels.map(|(name, value)| Label::new(name, value)), 1.0);
+}
+
+fn info<'a>(configured: &'a config::Upstream, it: &'a UpstreamSnapshot, out: &mut Samples<'a>) {
+    let facts = &it.findings.facts;
+    let told = [("engine", &facts.engine), ("version", &facts.engine_version)].into_iter();
+    let told = told
+        .filter(|(name, _)| configured.info.iter().all(|(taken, _)| taken != name))
+        .filter_map(|(name, value)| Some(Label::new(name, value.as_deref()?)));
+    let labels = configured.info.iter().map(|(name, value)| Label::new(name, value));
+    out.add_with(labels.chain(told), 1.0);
 }
 
 fn reloads(scrape: &Scrape<'_>, out: &mut Samples<'_>) {

@@ -9,7 +9,7 @@ use enum_map::EnumMap;
 use super::layout::Layout;
 use super::store::series::{Cap, Counters, GroupKey, GroupTotals, WindowCounter};
 use super::store::threads::OpenCounts;
-use super::store::upstream::UpstreamTotals;
+use super::store::upstream::{Findings, UpstreamTotals};
 use crate::analysis::forecast::Forecast;
 use crate::meter::record::{Fault, Phase};
 
@@ -57,16 +57,13 @@ pub struct UpstreamSnapshot {
     pub arrivals: Vec<f64>,
     /// The requests that were open at the last tick, by their model's label.
     pub open: BTreeMap<Arc<str>, OpenCounts>,
-    /// Requests a second, whichever windows are configured.
-    pub last_minute_arrivals: f64,
+    pub findings: Findings,
     pub forecast: Option<Arc<Forecast>>,
 }
 
 impl UpstreamSnapshot {
-    /// The load as a share of the forecast's low end.
     pub fn utilization(&self) -> Option<f64> {
-        let low = self.forecast.as_ref()?.low?;
-        (low > 0.0).then(|| self.last_minute_arrivals / low)
+        self.findings.utilization
     }
 }
 

@@ -24,7 +24,6 @@ use super::layout::{Layout, Measure};
 use super::snapshot::{
     GroupSnapshot, LabelSetSnapshot, Rates, Reloads, Snapshot, UpstreamSnapshot,
 };
-use crate::analysis::forecast::Forecast;
 use crate::config::Config;
 use crate::meter::record::{Fault, Operation, Outcome, Phase, Progress, Record, Seconds, Verdict};
 use crate::meter::slo::Class;
@@ -104,9 +103,9 @@ impl Store {
         self.upstreams[index].totals.unmetered_posts += 1;
     }
 
-    pub(super) fn set_forecast(&mut self, upstream: &Arc<str>, forecast: Option<Arc<Forecast>>) {
-        let index = self.find_or_add_upstream(upstream);
-        self.upstreams[index].forecast = forecast;
+    pub(super) fn upstream_mut(&mut self, name: &str) -> &mut UpstreamMetrics {
+        let index = self.find_or_add_upstream(name);
+        &mut self.upstreams[index]
     }
 
     pub(super) fn start(&mut self, upstream: &Arc<str>, now: Duration) -> Counted {
@@ -276,7 +275,7 @@ impl Store {
                 totals: upstream.totals.clone(),
                 arrivals: upstream.arrival_rates(now),
                 open: self.open_by_model(index),
-                last_minute_arrivals: upstream.last_minute_arrival_rate(now),
+                findings: upstream.findings.clone(),
                 forecast: upstream.forecast.clone(),
             });
         let groups = self.series.groups.iter().map(|(key, group)| GroupSnapshot {
@@ -319,17 +318,18 @@ impl Store {
         self.series.config = config.labels.clone();
         for upstream in &config.upstreams {
             let index = self.find_or_add_upstream(&upstream.name);
+            self.upstreams[index].findings.facts = upstream.declared().into();
             for class in config.classes.iter() {
                 self.upstreams[index].totals.verdicts.entry(class.name.clone()).or_default();
             }
         }
     }
 
-    fn find_or_add_upstream(&mut self, name: &Arc<str>) -> usize {
-        if let Some(index) = self.upstreams.iter().position(|known| known.totals.name == *name) {
+    fn find_or_add_upstream(&mut self, name: &str) -> usize {
+        if let Some(index) = self.upstreams.iter().position(|known| *known.totals.name == *name) {
             return index;
         }
-        self.upstreams.push(UpstreamMetrics::new(name.clone(), &self.layout));
+        self.upstreams.push(UpstreamMetrics::new(name.into(), &self.layout));
         self.upstreams.len() - 1
     }
 

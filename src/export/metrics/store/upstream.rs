@@ -9,15 +9,16 @@ use enum_map::EnumMap;
 use super::window::Window;
 use crate::analysis::forecast::Forecast;
 use crate::export::metrics::layout::Layout;
-use crate::meter::record::{Phase, Verdict};
+use crate::meter::record::{Phase, ServerFacts, Verdict};
 
 /// This counts one upstream's requests, whatever their model or custom labels.
-pub(super) struct UpstreamMetrics {
+pub struct UpstreamMetrics {
     pub(super) totals: UpstreamTotals,
     /// One for each configured window, each with a single counter.
     arrivals: Vec<Window<()>>,
+    pub findings: Findings,
     last_minute_arrivals: Window<()>,
-    pub(super) forecast: Option<Arc<Forecast>>,
+    pub forecast: Option<Arc<Forecast>>,
     /// The moment up to which `request_time` has been added up.
     request_time_until: Duration,
 }
@@ -37,11 +38,29 @@ pub struct UpstreamTotals {
     pub verdicts: BTreeMap<Arc<str>, EnumMap<Verdict, u64>>,
 }
 
+/// What other threads have worked out about an upstream.
+#[derive(Clone, Debug, Default)]
+pub struct Findings {
+    pub facts: Arc<ServerFacts>,
+    pub utilization: Option<f64>,
+    pub headroom: Option<f64>,
+    pub incident: Option<IncidentLabels>,
+}
+
+/// The labels of `tokentap_incident_info`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct IncidentLabels {
+    pub cause: &'static str,
+    /// The name and the value of the label that the culprit's requests share.
+    pub culprit: Option<(Arc<str>, Arc<str>)>,
+}
+
 impl UpstreamMetrics {
     pub(super) fn new(name: Arc<str>, layout: &Layout) -> Self {
         Self {
             totals: UpstreamTotals { name, ..UpstreamTotals::default() },
             arrivals: layout.windows.iter().map(|window| Window::new(window.length)).collect(),
+            findings: Findings::default(),
             last_minute_arrivals: Window::new(Duration::from_secs(60)),
             forecast: None,
             request_time_until: Duration::ZERO,
@@ -76,7 +95,7 @@ impl UpstreamMetrics {
         }
     }
 
-    pub(super) fn last_minute_arrival_rate(&self, now: Duration) -> f64 {
+    pub fn last_minute_arrival_rate(&self, now: Duration) -> f64 {
         self.last_minute_arrivals.rates(now)[()]
     }
 
