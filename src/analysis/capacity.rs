@@ -13,16 +13,15 @@ mod measured;
 mod outdated;
 mod row;
 mod spans;
-mod statistics;
 mod stretch;
 mod suggestion;
 #[cfg(test)]
 pub mod tests;
 
+pub use super::statistics::{Quantity, Rates, Statistics, Summary, ratio};
 pub use bands::Band;
 pub use measured::{Capacity, CapacityBound, NoCapacity, SAME_LOAD};
 pub use row::{Micros, NameIds, Row};
 pub use spans::{SpanTotals, TimeSlots};
-pub use statistics::{Quantity, Rates, Statistics, Summary, ratio};
 pub use stretch::{ClassCriteria, Finding, Replica, Stretch, StretchLength, StretchSet};
 pub use suggestion::SuggestedObjectives;

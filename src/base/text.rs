@@ -1,6 +1,7 @@
 //! Formats text for people: it makes untrusted text safe to print, and figures easy to read.
 
 use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
 
 use unicode_width::UnicodeWidthStr;
 
@@ -30,6 +31,56 @@ fn needs_escape(character: char) -> bool {
         || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
+/// Like [`printable`], and ends each run of right-to-left words with an invisible left-to-right
+/// mark. Without it, the figures and names that follow would be drawn into the run, in reverse.
+pub fn isolated(text: &str) -> Cow<'_, str> {
+    let text = printable(text);
+    if !text.contains(is_right_to_left) {
+        return text;
+    }
+    let mut shown = String::new();
+    let mut words = text.split(' ').peekable();
+    while let Some(word) = words.next() {
+        let goes_on = word.ends_with(is_right_to_left)
+            && words.peek().is_some_and(|next| next.starts_with(is_right_to_left));
+        shown.push_str(word);
+        shown.extend((word.contains(is_right_to_left) && !goes_on).then_some('\u{200e}'));
+        shown.extend(words.peek().map(|_| ' '));
+    }
+    shown.into()
+}
+
+/// Whether it lies in the blocks that Unicode keeps for right-to-left scripts.
+fn is_right_to_left(character: char) -> bool {
+    matches!(character, '\u{590}'..='\u{8ff}' | '\u{fb1d}'..='\u{fdff}' | '\u{fe70}'..='\u{fefc}')
+        || matches!(character, '\u{10800}'..='\u{10fff}' | '\u{1e800}'..='\u{1efff}')
+}
+
+/// Shortens the names that stand together on a page, so that no two of them look alike.
+pub struct ShortNames<'a>(BTreeMap<&'a str, String>);
+
+impl<'a> ShortNames<'a> {
+    /// A name of over `limit` characters loses its middle, unless another would then equal it.
+    pub fn new(names: impl IntoIterator<Item = &'a str>, limit: usize) -> Self {
+        let mut alike = BTreeMap::<String, BTreeSet<&str>>::new();
+        for name in names {
+            let mut characters: Vec<_> = name.chars().collect();
+            if characters.len() > limit {
+                let tail = limit.saturating_sub(1) / 2;
+                characters.splice(limit / 2..characters.len() - tail, ['…']);
+            }
+            alike.entry(String::from_iter(characters)).or_default().insert(name);
+        }
+        let distinct = alike.into_iter().filter(|(_, names)| names.len() == 1);
+        Self(distinct.filter_map(|(short, names)| Some((*names.first()?, short))).collect())
+    }
+
+    /// A name that was not given to [`Self::new`] stays whole.
+    pub fn of<'b>(&'b self, name: &'b str) -> &'b str {
+        self.0.get(name).map_or(name, String::as_str)
+    }
+}
+
 /// Shortens the text to `limit` characters, the last of which is then an ellipsis.
 pub fn clipped(text: &str, limit: usize) -> Cow<'_, str> {
     match text.chars().nth(limit) {
@@ -43,7 +94,7 @@ pub fn clipped(text: &str, limit: usize) -> Cow<'_, str> {
 pub fn wrapped(lead: &str, text: &str, width: usize) -> String {
     let mut lines = String::new();
     let mut line = lead.to_owned();
-    for word in printable(text).split_inclusive(' ') {
+    for word in isolated(text).split_inclusive(' ') {
         if line.len() > lead.len() && line.width() + word.trim_end().width() > width {
             lines.extend([line.trim_end(), "\n"]);
             line = " ".repeat(lead.len());
@@ -60,6 +111,21 @@ pub fn count(count: u64) -> String {
         digits.insert(at, ',');
     }
     digits
+}
+
+/// A count and its noun, as in `1 file` or `2 files`.
+pub fn plural(how_many: u64, noun: &str) -> String {
+    let ending = match noun {
+        _ if how_many == 1 => "",
+        _ if noun.ends_with('s') || noun.ends_with("ch") => "es",
+        _ => "s",
+    };
+    format!("{} {noun}{ending}", count(how_many))
+}
+
+/// Like [`number`], but a whole number has no decimals.
+pub fn amount(value: f64) -> String {
+    if value.fract() == 0.0 { count(value as u64) } else { number(value) }
 }
 
 /// A number to three significant digits, or whole if it has more: `0.435`, `20.0`, `3,012`.
@@ -138,6 +204,21 @@ mod tests {
         assert_eq!(printable("llama-3 好 é \\"), "llama-3 好 é \\");
         assert_eq!(printable("a\x1b[2J\r\n\x07"), r"a\u{1b}[2J\r\n\u{7}");
         assert_eq!(printable("\u{9b}\u{7f}\u{202e}\u{2066}"), r"\u{9b}\u{7f}\u{202e}\u{2066}");
+    }
+
+    #[test]
+    fn right_to_left_words_end_before_their_neighbours() {
+        let marks = |text| isolated(text).replace('\u{200e}', "|");
+        assert_eq!(marks("acme 12%"), "acme 12%");
+        assert_eq!(marks("אב גד 12%, דה-1, وز"), "אב גד| 12%, דה-1,| وز|");
+    }
+
+    #[test]
+    fn names_that_are_cut_stay_distinct() {
+        let names = ["short", "customer-1", "customer-2", "one-1-of-two", "one-2-of-two", "short"];
+        let short = ShortNames::new(names, 6);
+        let expected = ["short", "cus…-1", "cus…-2", "one-1-of-two", "one-2-of-two", "short"];
+        assert_eq!(names.map(|name| short.of(name)), expected);
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::row::Row;
-use super::statistics::{Quantity, Summary, ratio};
+use crate::analysis::statistics::{Quantity, Summary, ratio};
 
 /// A band sums up the requests whose value is at least `from`, and less than `until`.
 #[derive(Debug, Serialize)]

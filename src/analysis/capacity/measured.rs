@@ -6,8 +6,8 @@ use serde::Serialize;
 
 use super::outdated;
 use super::row::Row;
-use super::statistics::{Quantity, Rates, Summary, WorkTotals};
 use super::stretch::{Finding, Replica, StretchLength, StretchSet};
+use crate::analysis::statistics::{Quantity, Rates, Summary, WorkTotals};
 
 /// A capacity is the highest load that one replica was seen to sustain, with the evidence for it.
 #[derive(Debug, Serialize)]

@@ -4,7 +4,7 @@ use std::iter::Sum;
 use std::ops::Range;
 
 use super::row::{Micros, Row};
-use super::statistics::WorkTotals;
+use crate::analysis::statistics::WorkTotals;
 
 /// These totals say what happened during a span of time, whenever its requests had arrived.
 #[derive(Clone, Copy, Debug, Default)]

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use crate::base::text::{duration, number, percent};
 
-/// An axis maps values to positions, and has labelled ticks.
+/// Maps values to positions, and has labelled ticks.
 #[derive(Clone)]
 pub struct Axis {
     min: f64,
@@ -14,7 +14,7 @@ pub struct Axis {
     pub ticks: Vec<(f64, String)>,
 }
 
-/// An axis's unit decides how its values are written.
+/// Decides how an axis's values are written.
 #[derive(Clone, Copy, PartialEq)]
 pub enum AxisUnit {
     Plain,

@@ -4,11 +4,10 @@ use std::ops::Range;
 
 use maud::{Markup, Render, html};
 
+use super::Printable;
 use super::axis::{Axis, AxisUnit};
-use super::printable::Printable;
 use crate::base::text;
 
-/// A plot is a titled figure with two axes and one or more series.
 pub struct Plot {
     pub title: String,
     pub x_label: &'static str,
@@ -20,14 +19,25 @@ pub struct Plot {
     pub y_reference: Option<ReferenceLine>,
 }
 
-/// A size is in SVG units, which are about pixels when the page has its full width.
+/// In SVG units, which are about pixels when the page has its full width.
 #[derive(Clone, Copy)]
 pub struct Size {
     pub width: f64,
     pub height: f64,
 }
 
-/// A colour is a class of the style sheet, named for its purpose.
+impl Size {
+    /// Two of these fit in a row.
+    pub const WIDE: Self = Self { width: 500.0, height: 240.0 };
+    /// Three of these fit in a row.
+    pub const SMALL: Self = Self { width: 330.0, height: 180.0 };
+
+    pub(super) fn is_narrow(self) -> bool {
+        self.width < 400.0
+    }
+}
+
+/// A class of the style sheet, named for its purpose.
 #[derive(Clone, Copy, PartialEq, strum::IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
 pub enum Colour {
@@ -41,14 +51,13 @@ pub enum Colour {
     Range,
 }
 
-/// A series is one named set of values in a plot.
 pub struct PlotSeries {
     pub name: &'static str,
     pub colour: Colour,
     pub marks: Marks,
 }
 
-/// Marks are the values of a series, in the form in which they are drawn.
+/// The values of a series, in the form in which they are drawn.
 pub enum Marks {
     /// A line through `(x, y)` points, with a gap where `y` is missing.
     Line(Vec<(f64, Option<f64>)>),
@@ -58,7 +67,7 @@ pub enum Marks {
     Bars(Vec<(Range<f64>, Range<f64>)>),
 }
 
-/// A reference line is a dashed, labelled line across a plot, such as a target.
+/// A dashed, labelled line across a plot, such as a target.
 #[derive(Clone)]
 pub struct ReferenceLine {
     pub at: f64,
@@ -125,7 +134,8 @@ impl Plot {
             @if let Some(line) = &self.y_reference {
                 @let y = self.y(line.at);
                 path.rule d=(format!("M{LEFT} {y:.1}H{}", self.right())) {}
-                @if self.size.width < NARROW {
+                // In a narrow plot the label would hide the marks, so it goes above them.
+                @if self.size.is_narrow() {
                     (label(self.right(), TOP - 9.0, "end", &format!("- - {}", line.label)))
                 } @else {
                     (label(LEFT + 4.0, y + 15.0, "strong", &line.label))
@@ -211,6 +221,69 @@ impl Render for Plot {
     }
 }
 
+/// Makes several plots of the same points, which share their x axis.
+pub struct PlotGroup<'a, Point> {
+    pub x: Axis,
+    pub x_label: &'static str,
+    pub x_reference: Option<ReferenceLine>,
+    /// Each point, with its place on the x axis.
+    pub points: Vec<(f64, &'a Point)>,
+    /// `Marks::Line` or `Marks::Dots`.
+    pub marks: fn(Vec<(f64, Option<f64>)>) -> Marks,
+    pub size: Size,
+}
+
+/// One series of a [`PlotGroup`].
+pub struct SeriesSpec<Point> {
+    name: &'static str,
+    colour: Colour,
+    value: fn(&Point) -> Option<f64>,
+}
+
+impl<Point> SeriesSpec<Point> {
+    pub const fn new(name: &'static str, colour: Colour, value: fn(&Point) -> Option<f64>) -> Self {
+        Self { name, colour, value }
+    }
+}
+
+impl<Point> PlotGroup<'_, Point> {
+    /// Makes one plot, or returns `None` if no series has a value.
+    pub fn plot(
+        &self,
+        title: &str,
+        unit: AxisUnit,
+        specs: &[SeriesSpec<Point>],
+        y_reference: Option<ReferenceLine>,
+    ) -> Option<Plot> {
+        let values = (specs.iter())
+            .flat_map(|spec| self.points.iter().filter_map(|(_, point)| (spec.value)(point)));
+        if values.clone().count() == 0 {
+            return None;
+        }
+        let values = values.chain(y_reference.as_ref().map(|reference| reference.at));
+        let series = specs.iter().map(|&SeriesSpec { name, colour, value }| {
+            let points = self.points.iter().map(|&(x, point)| (x, value(point))).collect();
+            // The offered load is only there for comparison, so it never gets dots.
+            let marks = if colour == Colour::Offered { Marks::Line } else { self.marks };
+            PlotSeries { name, colour, marks: marks(points) }
+        });
+        Some(Plot {
+            title: title.into(),
+            x_label: self.x_label,
+            x: self.x.clone(),
+            y: match unit {
+                AxisUnit::Plain => Axis::linear(values, unit),
+                AxisUnit::Seconds => Axis::fitting(values, unit),
+                AxisUnit::Share => Axis::linear([1.0], unit),
+            },
+            size: self.size,
+            series: series.collect(),
+            x_reference: self.x_reference.clone(),
+            y_reference,
+        })
+    }
+}
+
 fn label(x: f64, y: f64, class: &str, content: &str) -> Markup {
     html! { text class=(class) x=(pixels(x)) y=(pixels(y)) { (Printable(content)) } }
 }
@@ -226,5 +299,3 @@ const TOP: f64 = 24.0;
 const BOTTOM: f64 = 24.0;
 const LINE_HEIGHT: f64 = 18.0;
 const LABEL_WIDTH: f64 = 42.0;
-/// In a narrower plot, a reference line's label would hide the marks, so it goes above them.
-const NARROW: f64 = 400.0;
