@@ -12,7 +12,6 @@ mod client;
 mod client_io;
 mod connection;
 pub mod discovery;
-mod endpoints;
 mod exchange;
 mod flush;
 mod forward;

@@ -62,6 +62,7 @@ impl Proxy {
             // Clear the environment, since `TOKENTAP_*` variables would override the file.
             ProxyKind::Tokentap => command
                 .env_clear()
+                .env("TOKENTAP_DISCOVER", "false")
                 .envs(env::var_os("PATH").map(|path| ("PATH", path)))
                 .arg("--config"),
         };

@@ -1,6 +1,7 @@
 //! A thread behind a bounded queue, which keeps slow work away from traffic.
 
 use std::io;
+use std::panic::resume_unwind;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc::{Sender, channel};
@@ -10,10 +11,16 @@ use std::time::{Duration, Instant};
 /// Passes items to a thread of its own, which ends when the last clone is dropped.
 pub struct Queue<T> {
     sender: Sender<T>,
-    /// How many items wait or are being handled. This count enforces the limit, since a bounded
-    /// channel would allocate all its capacity at once.
-    pending: Arc<AtomicUsize>,
+    counts: Arc<Counts>,
     capacity: usize,
+}
+
+/// These enforce the limit, since a bounded channel would allocate all its capacity at once.
+#[derive(Default)]
+struct Counts {
+    /// The items that wait or are being handled.
+    pending: AtomicUsize,
+    extra_room: AtomicUsize,
 }
 
 /// Says how a queue's thread gathers items.
@@ -56,16 +63,15 @@ impl<T: Send + 'static> Queue<T> {
         mut handle: impl FnMut(Vec<T>) + Send + 'static,
     ) -> io::Result<Self> {
         let (sender, receiver) = channel();
-        let pending = Arc::new(AtomicUsize::new(0));
-        let queue = Self { sender, pending: pending.clone(), capacity };
+        let counts = Arc::<Counts>::default();
+        let queue = Self { sender, counts: counts.clone(), capacity };
         thread::Builder::new().name(name.into()).spawn(move || {
-            give_way();
             while let Ok(first) = receiver.recv() {
                 let batch: Vec<T> =
                     [first].into_iter().chain(receiver.try_iter()).take(batching.size).collect();
                 let count = batch.len();
                 handle(batch);
-                let left = pending.fetch_sub(count, SeqCst) - count;
+                let left = counts.pending.fetch_sub(count, SeqCst) - count;
                 if count < batching.size || left == 0 {
                     thread::sleep(batching.interval);
                 }
@@ -74,13 +80,19 @@ impl<T: Send + 'static> Queue<T> {
         Ok(queue)
     }
 
+    /// From now on, at least `items` more fit than the queue's capacity.
+    pub fn make_room(&self, items: usize) {
+        self.counts.extra_room.fetch_max(items, SeqCst);
+    }
+
     /// Adds an item without waiting, or returns it if the queue is full.
     pub fn offer(&self, item: T) -> Result<(), T> {
-        let has_room = self.pending.fetch_add(1, SeqCst) < self.capacity;
+        let limit = self.capacity + self.counts.extra_room.load(SeqCst);
+        let has_room = self.counts.pending.fetch_add(1, SeqCst) < limit;
         let sent =
             if has_room { self.sender.send(item).map_err(|unsent| unsent.0) } else { Err(item) };
         if sent.is_err() {
-            self.pending.fetch_sub(1, SeqCst);
+            self.counts.pending.fetch_sub(1, SeqCst);
         }
         sent
     }
@@ -91,7 +103,7 @@ impl<T: Send + 'static> Queue<T> {
         let mut fewest = usize::MAX;
         let mut last_progress = Instant::now();
         loop {
-            let left = self.pending.load(SeqCst);
+            let left = self.counts.pending.load(SeqCst);
             if left == 0 {
                 return 0;
             }
@@ -109,21 +121,35 @@ impl<T: Send + 'static> Queue<T> {
     /// Waits until every item has been handled, but at most for `limit`. Returns how many are left.
     pub fn flush_within(&self, limit: Duration) -> usize {
         let began = Instant::now();
-        while self.pending.load(SeqCst) > 0 && began.elapsed() < limit {
+        while self.counts.pending.load(SeqCst) > 0 && began.elapsed() < limit {
             thread::sleep(POLL);
         }
-        self.pending.load(SeqCst)
+        self.counts.pending.load(SeqCst)
     }
 }
 
 impl<T> Clone for Queue<T> {
     fn clone(&self) -> Self {
-        Self { sender: self.sender.clone(), pending: self.pending.clone(), capacity: self.capacity }
+        Self { sender: self.sender.clone(), counts: self.counts.clone(), capacity: self.capacity }
     }
 }
 
-/// Lowers the calling thread's priority, so that traffic goes first on a shared core. Threads that
-/// it starts inherit the priority.
+/// Runs heavy `work` on a thread of low priority, and waits for it. See [`give_way`].
+pub fn in_background<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    let mut work = Some(work);
+    let done = thread::scope(|scope| {
+        let thread = thread::Builder::new().name("background".into()).spawn_scoped(scope, || {
+            give_way();
+            work.take().map(|work| work())
+        });
+        thread.ok()?.join().unwrap_or_else(|panic| resume_unwind(panic))
+    });
+    done.or_else(|| work.map(|work| work())).expect("the work has run, or no thread took it")
+}
+
+/// Lowers the calling thread's priority for good, so that traffic goes first on a shared core.
+///
+/// Such a thread can lose the core for long, so it must take no lock that traffic needs.
 pub fn give_way() {
     // On other systems this would lower the priority of the whole process.
     if cfg!(target_os = "linux") {
@@ -150,12 +176,24 @@ mod tests {
         };
         let queue = Queue::spawn("test", 3, handle).unwrap();
         assert_eq!([1, 2, 3, 4].map(|item| queue.offer(item)), [Ok(()), Ok(()), Ok(()), Err(4)]);
-        assert_eq!(queue.flush(Duration::ZERO), 3);
+        queue.make_room(1);
+        queue.make_room(0);
+        assert_eq!([6, 7].map(|item| queue.offer(item)), [Ok(()), Err(7)]);
+        assert_eq!(queue.flush(Duration::ZERO), 4);
         drop(open);
         assert_eq!(queue.flush(Duration::MAX), 0);
         assert_eq!(queue.offer(5), Ok(()));
         drop(queue);
-        assert_eq!(handled.iter().collect::<Vec<_>>(), [1, 2, 3, 5]);
+        assert_eq!(handled.iter().collect::<Vec<_>>(), [1, 2, 3, 6, 5]);
+    }
+
+    #[cfg(target_os = "linux")]
+    #[test]
+    fn only_the_background_work_gives_way() {
+        let niceness = || rustix::process::getpriority_process(None).unwrap();
+        let before = niceness();
+        assert_eq!(in_background(niceness), (before + 10).min(19));
+        assert_eq!(niceness(), before);
     }
 
     #[test]

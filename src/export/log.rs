@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
@@ -16,7 +17,6 @@ use crate::base::queue::Queue;
 use crate::config::{self, Located, LogTarget};
 use crate::export::metrics::Metrics;
 use crate::meter::record::{Fault, Record};
-use crate::net;
 
 /// A handle on the thread that writes the request log.
 #[derive(Clone)]
@@ -24,6 +24,7 @@ pub struct RequestLog {
     queue: Queue<Arc<Record>>,
     /// The writer opens the target again whenever this is stored, even with an equal value.
     target: Arc<ArcSwapOption<LogTarget>>,
+    has_written: Arc<AtomicBool>,
     metrics: Arc<Metrics>,
 }
 
@@ -32,12 +33,13 @@ impl RequestLog {
         let target = Arc::new(ArcSwapOption::empty());
         let (thread_target, thread_metrics) = (target.clone(), metrics.clone());
         let mut writer = Writer::default();
+        let has_written = writer.has_written.clone();
         let queue = Queue::spawn("request-log", CAPACITY, move |records: Vec<Arc<Record>>| {
             let Some(target) = thread_target.load_full() else { return };
             let lost = writer.write(target, &records);
             thread_metrics.count_faults(Fault::LogWriteFailed, lost);
         })?;
-        Ok(Self { queue, target, metrics })
+        Ok(Self { queue, target, has_written, metrics })
     }
 
     /// Writes to `target` from now on, even if it is the same: the file may have been moved.
@@ -60,8 +62,18 @@ impl RequestLog {
         }
     }
 
+    /// Lets this many open requests end at once, as at a shutdown, without losing a line.
+    pub fn make_room(&self, open_requests: usize) {
+        self.queue.make_room(open_requests);
+    }
+
+    /// Waits until every line is written, or the reader has taken nothing for `patience`.
     pub fn flush(&self, patience: Duration) {
-        let lost = self.queue.flush(patience);
+        self.has_written.store(false, Relaxed);
+        let mut lost = self.queue.flush_within(patience);
+        while lost > 0 && self.has_written.swap(false, Relaxed) {
+            lost = self.queue.flush_within(patience);
+        }
         if lost > 0 {
             warn!("the request log is blocked, and up to {lost} lines are lost");
         }
@@ -85,6 +97,10 @@ struct Writer {
     /// The file ends in a partial line, which must be ended so that it spoils no other.
     is_mid_line: bool,
     is_failing: bool,
+    /// Set at each write, and cleared by whoever waits for progress.
+    has_written: Arc<AtomicBool>,
+    /// The most bytes in one write.
+    write_size: usize,
 }
 
 impl Writer {
@@ -111,11 +127,7 @@ impl Writer {
 
     fn write_lines(&mut self, target: Arc<LogTarget>, lines: &mut &[u8]) -> io::Result<()> {
         if self.open.as_ref().is_none_or(|(open, _)| !Arc::ptr_eq(open, &target)) {
-            match self.reopen(target) {
-                // The old file takes the lines until there is a descriptor for the new one.
-                Err(error) if self.open.is_some() && net::is_out_of_descriptors(&error) => {}
-                result => result?,
-            }
+            self.reopen(target)?;
         }
         let (_, file) = self.open.as_mut().expect("a file was open, or has just been opened");
         if self.is_mid_line {
@@ -123,11 +135,12 @@ impl Writer {
             self.is_mid_line = false;
         }
         while !lines.is_empty() {
-            match file.write(lines) {
+            match file.write(whole_lines(lines, self.write_size)) {
                 Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
                 Ok(count) => {
                     self.is_mid_line = lines[count - 1] != b'\n';
                     *lines = &lines[count..];
+                    self.has_written.store(true, Relaxed);
                 }
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(error) => return Err(error),
@@ -137,7 +150,7 @@ impl Writer {
     }
 
     fn reopen(&mut self, target: Arc<LogTarget>) -> io::Result<()> {
-        let file = match &*target {
+        let file: File = match &*target {
             LogTarget::Stdout => io::stdout().as_fd().try_clone_to_owned()?.into(),
             LogTarget::File(path) => {
                 let is_mid_line = ends_mid_line(path);
@@ -146,9 +159,18 @@ impl Writer {
                 file
             }
         };
+        // A write to a pipe returns only when all of it is taken, so a large one would hide a slow
+        // reader's progress. A small one is also never mixed with another writer's.
+        self.write_size = if file.metadata()?.is_file() { usize::MAX } else { libc::PIPE_BUF };
         self.open = Some((target, file));
         Ok(())
     }
+}
+
+/// The first lines that fit in `size` together, or else that much of the first.
+fn whole_lines(lines: &[u8], size: usize) -> &[u8] {
+    let start = &lines[..lines.len().min(size)];
+    memchr::memrchr(b'\n', start).map_or(start, |end| &start[..=end])
 }
 
 fn append_to(path: &Path) -> io::Result<File> {

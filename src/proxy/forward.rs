@@ -45,14 +45,13 @@ pub(super) async fn forward(
         *response.status_mut() = StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE;
         return Ok(response);
     }
-    let Some(endpoint) =
-        loaded.endpoints.find(client.listen, headers::host(&head), head.uri.path())
-    else {
+    let Some(server) = loaded.route(client.listen, headers::host(&head), head.uri.path()) else {
         proxy.limiter.count_unrouted();
         client.set_upload_unread(!body.is_end_stream());
         return Ok(error_response(&client, Cause::NoUpstream));
     };
 
+    let endpoint = &server.endpoint;
     let permit = proxy.limiter.admit_request(loaded.limits);
     let is_refused = permit.is_refused || client.permit.is_refused;
     let size = body.size_hint();

@@ -60,6 +60,10 @@ impl Proxy {
         self.enter(Stage::Draining);
     }
 
+    pub fn is_draining(&self) -> bool {
+        self.has_reached(Stage::Draining)
+    }
+
     pub fn is_drained(&self) -> bool {
         self.limiter.is_empty()
     }

@@ -34,6 +34,31 @@ pub struct OpenRequest {
     pub limit_seconds: Option<Seconds>,
 }
 
+#[cfg(test)]
+impl Default for OpenRequest {
+    fn default() -> Self {
+        Self {
+            request_id: None,
+            upstream_request_id: None,
+            trace_id: None,
+            upstream: Arc::default(),
+            model: String::new(),
+            slo: Arc::default(),
+            labels: BTreeMap::new(),
+            phase: Phase::Waiting,
+            age_seconds: Seconds(Default::default()),
+            silence_seconds: Seconds(Default::default()),
+            request_bytes: 0,
+            output_tokens: 0,
+            in_flight_at_start: 0,
+            waiting_at_start: 0,
+            verdict: None,
+            measured_seconds: None,
+            limit_seconds: None,
+        }
+    }
+}
+
 impl OpenRequest {
     /// The length of the text in it that the client or the server chose.
     pub fn text_bytes(&self) -> usize {

@@ -57,6 +57,7 @@ impl Setup {
             ("TOKENTAP_ADMIN_LISTEN", "127.0.0.1:0"),
             ("TOKENTAP_REQUEST_LOG", "requests.jsonl"),
             ("TOKENTAP_SLO_PRESET", "offline"),
+            ("TOKENTAP_DISCOVER", "false"),
         ]);
         Self { command, folder }
     }
