@@ -146,6 +146,7 @@ impl<'a> Reader<'a> {
                 .number(record.instance.as_deref().unwrap_or_default()),
             class: criteria,
             group: self.collected.groups.number(group.unwrap_or_default()),
+            profile: 0,
         };
         let upstream = usize::from(self.collected.upstreams.number(&record.upstream));
         if upstream == self.collected.rows.len() {
