@@ -1,0 +1,1 @@
+//! The flags that choose and judge the records of request logs.
