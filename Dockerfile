@@ -11,8 +11,8 @@ RUN --mount=type=cache,target=/usr/local/cargo/registry \
 FROM gcr.io/distroless/cc-debian12:nonroot
 COPY --from=build /tokentap /usr/local/bin/tokentap
 COPY --from=build /src/LICENSE /src/LICENSE-THIRD-PARTY /usr/share/doc/tokentap/
-# Loopback, the default, cannot be reached from outside a container. These win over a file.
-ENV TOKENTAP_LISTEN=0.0.0.0:8400 TOKENTAP_ADMIN_LISTEN=0.0.0.0:8401
+# Loopback, the usual default, cannot be reached from outside a container. A file wins over these.
+ENV TOKENTAP_DEFAULT_LISTEN=0.0.0.0:8400 TOKENTAP_DEFAULT_ADMIN_LISTEN=0.0.0.0:8401
 EXPOSE 8400 8401
 USER 65532:65532
 ENTRYPOINT ["/usr/local/bin/tokentap"]

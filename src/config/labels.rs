@@ -1,21 +1,24 @@
-//! Reads `[labels]`: which labels come from clients, and how many values they may have.
+//! Reads `[labels]`: which labels come from clients, how many values they may have, and how a
+//! credential is hidden.
 
-mod label;
-mod private;
-
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::fmt;
+use std::marker::PhantomData;
+use std::str::FromStr;
 use std::sync::Arc;
 
+use hyper::header::HeaderName;
+use serde::Deserialize;
+use serde::de::value::{MapAccessDeserializer, MapDeserializer};
+use serde::de::{self, Deserializer, MapAccess, Visitor};
+use toml::Spanned;
 use wildmatch::WildMatch;
 
-pub use label::{Label, LabelForm, LabelSource};
-pub(super) use private::is_credential;
+use super::private::{CREDENTIAL_HEADERS, NESTED_PROMPT_FIELDS, PROMPT_FIELDS, is_credential};
+use super::source::{Document, Error, Located};
+use super::values::{self, Count, Header, List, Name, Pattern, from_text};
+use crate::meter::slo::Patterns;
 
-use super::error::Error;
-use super::section::Section;
-use super::values;
-
-/// These settings say which labels come from clients, and how many values those may have.
 #[derive(Clone, Debug)]
 pub struct LabelConfig {
     pub max_models: usize,
@@ -28,43 +31,55 @@ pub struct LabelConfig {
     pub named_models: HashSet<Arc<str>>,
 }
 
-impl LabelConfig {
-    pub fn names(&self) -> impl Iterator<Item = &Arc<str>> {
-        self.custom.iter().map(|label| &label.name)
-    }
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct LabelsTable {
+    max_models: Option<Count<0, 100_000>>,
+    max_header_sets: Option<Count<0, 1_000_000>>,
+    headers: BTreeMap<Spanned<String>, Entry<HeaderTable>>,
+    fields: BTreeMap<Spanned<String>, Entry<FieldTable>>,
+    models: Option<List<Pattern>>,
+}
 
-    pub(super) fn read(table: &Section<'_>, warnings: &mut Vec<String>) -> Result<Self, Error> {
-        let (headers, fields) = (table.table("headers")?, table.table("fields")?);
-        let mut custom = Vec::new();
-        for name in headers.keys() {
-            custom.push(Label::read_header(&headers, name, warnings)?);
-        }
-        for name in fields.keys() {
-            if headers.has(name) {
+impl LabelConfig {
+    pub(super) fn read(
+        table: LabelsTable,
+        document: &Document<'_>,
+        warnings: &mut Vec<Error>,
+    ) -> Result<Self, Error> {
+        let headers = table.headers.into_iter().map(|(name, Entry(it))| (name, it.into()));
+        let fields = table.fields.into_iter().map(|(name, Entry(it))| (name, it.into()));
+        let mut custom: Vec<Label> = Vec::new();
+        for (name, stated) in headers.chain(fields) {
+            let name = document.located(name);
+            if custom.iter().any(|label| *label.name == name.value) {
                 let problem = "a label in `headers` has this name too; choose another name";
-                return Err(fields.location(name).error(problem));
+                return Err(name.location.error(problem));
             }
-            custom.push(Label::read_field(&fields, name, warnings)?);
-        }
-        if custom.len() > MAX_LABELS {
-            let key = if table.has("fields") { "fields" } else { "headers" };
-            let problem =
-                format!("keep at most {MAX_LABELS} labels, from headers and fields together");
-            return Err(table.location(key).error(problem));
+            if custom.len() == MAX_LABELS {
+                let problem =
+                    format!("keep at most {MAX_LABELS} labels, from headers and fields together");
+                return Err(name.location.error(problem));
+            }
+            custom.push(Label::read(name, stated, warnings)?);
         }
         custom.sort_by(|one, other| one.name.cmp(&other.name));
-        let models = table.one_or_more("models", values::pattern)?;
+        let models = table.models.map(|models| Patterns::from(models).0);
         let patterns = models.iter().flatten().map(WildMatch::pattern);
         Ok(Self {
             named_models: patterns.filter(|it| !it.contains(['*', '?'])).map(Arc::from).collect(),
-            max_models: table.integer("max_models", 0..=100_000)?.unwrap_or(20),
-            max_header_sets: table.integer("max_header_sets", 0..=1_000_000)?.unwrap_or(500),
+            max_models: table.max_models.map_or(20, Into::into),
+            max_header_sets: table.max_header_sets.map_or(500, Into::into),
             custom,
             models,
         })
     }
 
-    pub(super) fn named(&self, name: &str) -> Option<&Label> {
+    pub fn names(&self) -> impl Iterator<Item = &Arc<str>> {
+        self.custom.iter().map(|label| &label.name)
+    }
+
+    fn named(&self, name: &str) -> Option<&Label> {
         self.custom.iter().find(|label| &*label.name == name)
     }
 
@@ -89,4 +104,255 @@ impl LabelConfig {
     }
 }
 
+/// A label that takes its value from the request.
+#[derive(Clone, Debug)]
+pub struct Label {
+    pub name: Arc<str>,
+    pub source: LabelSource,
+    pub form: LabelForm,
+}
+
+impl Label {
+    fn read(
+        Located { value: name, location }: Located<String>,
+        Stated { source, hash, plain, names }: Stated,
+        warnings: &mut Vec<Error>,
+    ) -> Result<Self, Error> {
+        values::label_name(&name, OWN_LABELS).map_err(|problem| location.error(problem))?;
+        if hash && plain {
+            return Err(location.error("hash and plain contradict each other; remove one"));
+        }
+        if let LabelSource::Header(header) = &source
+            && CREDENTIAL_HEADERS.contains(&header.as_str())
+            && !hash
+        {
+            return Err(location.error(format!(
+                "{header} holds a credential, which must not be exposed; \
+                 write {{ header = \"{header}\", hash = true }}, or name a claim of its JWT"
+            )));
+        }
+        let suspect = source.credential_name().filter(|_| !hash && !plain);
+        warnings.extend(suspect.map(|name| {
+            location.error(format!(
+                "{name} looks like a credential, so the label shows its hash; \
+                 give the label a table with hash = true, or with plain = true if it is no secret"
+            ))
+        }));
+        let form = if hash || suspect.is_some() {
+            let names = names.into_iter().map(|(Hash(hash), Name(name))| (hash, name));
+            LabelForm::Hashed { names: names.collect() }
+        } else if names.is_empty() {
+            LabelForm::Plain
+        } else {
+            return Err(location.error("`names` gives names to hashes; add hash = true"));
+        };
+        Ok(Self { name: name.into(), source, form })
+    }
+}
+
+/// Where in a request a label's value is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum LabelSource {
+    Header(HeaderName),
+    /// A claim of the JWT in a header.
+    Claim {
+        header: HeaderName,
+        claim: String,
+    },
+    /// A value in the body's JSON, given by the keys that lead to it.
+    Field(Vec<String>),
+}
+
+impl LabelSource {
+    /// The table of the file in which a label with this source stands.
+    fn table(&self) -> &'static str {
+        match self {
+            Self::Header(_) | Self::Claim { .. } => "labels.headers",
+            Self::Field(_) => "labels.fields",
+        }
+    }
+
+    /// The name that makes this source look like a credential, if any does.
+    fn credential_name(&self) -> Option<&str> {
+        match self {
+            Self::Header(header) => Some(header.as_str()).filter(|name| is_credential(name)),
+            Self::Claim { claim, .. } => Some(claim.as_str()).filter(|name| is_credential(name)),
+            Self::Field(path) => path.iter().map(String::as_str).find(|key| is_credential(key)),
+        }
+    }
+}
+
+/// What a label shows of the value that the client sent.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum LabelForm {
+    Plain,
+    /// The label shows the value's hash, or the name that `names` has for that hash.
+    Hashed {
+        names: HashMap<String, String>,
+    },
+}
+
+impl LabelForm {
+    /// How many hex digits a hash has.
+    pub const HASH_DIGITS: usize = 12;
+
+    /// Whether a label of this form can ever have this value.
+    pub(super) fn can_show(&self, value: &str) -> bool {
+        let Self::Hashed { names } = self else { return true };
+        let is_hash = value.len() == Self::HASH_DIGITS
+            && value.chars().all(|c| matches!(c, '0'..='9' | 'a'..='f'));
+        (is_hash && !names.contains_key(value)) || names.values().any(|name| name == value)
+    }
+}
+
+/// What the file says of a label, whichever its source.
+struct Stated {
+    source: LabelSource,
+    hash: bool,
+    plain: bool,
+    names: BTreeMap<Hash, Name>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct HeaderTable {
+    header: Header,
+    claim: Option<Name>,
+    #[serde(default)]
+    hash: bool,
+    #[serde(default)]
+    plain: bool,
+    #[serde(default)]
+    names: BTreeMap<Hash, Name>,
+}
+
+impl From<HeaderTable> for Stated {
+    fn from(
+        HeaderTable { header: Header(header), claim, hash, plain, names }: HeaderTable,
+    ) -> Self {
+        let source = match claim {
+            Some(Name(claim)) => LabelSource::Claim { header, claim },
+            None => LabelSource::Header(header),
+        };
+        Self { source, hash, plain, names }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct FieldTable {
+    field: FieldPath,
+    #[serde(default)]
+    hash: bool,
+    #[serde(default)]
+    plain: bool,
+    #[serde(default)]
+    names: BTreeMap<Hash, Name>,
+}
+
+impl From<FieldTable> for Stated {
+    fn from(FieldTable { field: FieldPath(path), hash, plain, names }: FieldTable) -> Self {
+        Self { source: LabelSource::Field(path), hash, plain, names }
+    }
+}
+
+/// A label's table, or only the text of its main key.
+struct Entry<T>(T);
+
+impl<'de> Deserialize<'de> for Entry<HeaderTable> {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        input.deserialize_any(EntryVisitor("header", PhantomData))
+    }
+}
+
+impl<'de> Deserialize<'de> for Entry<FieldTable> {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        input.deserialize_any(EntryVisitor("field", PhantomData))
+    }
+}
+
+struct EntryVisitor<T>(&'static str, PhantomData<T>);
+
+impl<'de, T: Deserialize<'de>> Visitor<'de> for EntryVisitor<T> {
+    type Value = Entry<T>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the {0} in quotes, or a table with the key `{0}`", self.0)
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
+        T::deserialize(MapDeserializer::new([(self.0, text)].into_iter())).map(Entry)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Self::Value, A::Error> {
+        T::deserialize(MapAccessDeserializer::new(table)).map(Entry)
+    }
+}
+
+from_text!(FieldPath, Hash);
+
+struct FieldPath(Vec<String>);
+
+impl FromStr for FieldPath {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let path: Vec<String> = text.parse::<Name>()?.0.split('.').map(String::from).collect();
+        // These would be read as parts of a key, and the label would silently stay empty.
+        let is_key = |key: &String| {
+            !key.is_empty() && key.trim() == key && key != "$" && !key.contains(['[', ']', '*'])
+        };
+        let first = text.split(['.', '[']).next().unwrap_or_default();
+        let last = text.rsplit('.').next().unwrap_or_default();
+        let prompt = [(first, PROMPT_FIELDS), (last, NESTED_PROMPT_FIELDS)];
+        if let Some((key, _)) = prompt.iter().find(|(key, fields)| fields.contains(key)) {
+            Err(format!(
+                "`{key}` holds the prompt, which must not be exposed; \
+                 name a field such as \"user\" or {FIELD_EXAMPLE}"
+            ))
+        } else if text.len() > MAX_PATH || !path.iter().all(is_key) {
+            Err(format!(
+                "write the keys of nested objects with dots between them, such as {FIELD_EXAMPLE}, \
+                 in at most {MAX_PATH} bytes; a path cannot lead into a list"
+            ))
+        } else {
+            Ok(Self(path))
+        }
+    }
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Hash(String);
+
+impl FromStr for Hash {
+    type Err = String;
+
+    /// The error leaves the text out, since it may be the credential itself.
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.len() != LabelForm::HASH_DIGITS || !text.chars().all(|c| c.is_ascii_hexdigit()) {
+            return Err(
+                "a key here is no hash; write the 12 hex digits that the label shows".into()
+            );
+        }
+        Ok(Self(text.to_ascii_lowercase()))
+    }
+}
+
 const MAX_LABELS: usize = 8;
+const FIELD_EXAMPLE: &str = "\"metadata.team\"";
+/// The JSON pass cuts a key that is longer.
+const MAX_PATH: usize = 256;
+/// The labels that the metrics already use, which no other may be named after.
+const OWN_LABELS: &[&str] = &[
+    "upstream",
+    "model",
+    "operation",
+    "slo",
+    "outcome",
+    "verdict",
+    "direction",
+    "source",
+    "reason",
+    "phase",
+    "window",
+];

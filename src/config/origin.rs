@@ -1,21 +1,19 @@
 //! Parses an upstream's URL.
 
 use std::fmt::{self, Display};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 
 use hyper::Uri;
 use hyper::http::uri::Authority;
 
-/// An origin is an upstream's scheme, host and port. It has no path, since requests keep their own.
+/// An upstream's scheme, host and port. It has no path, since requests keep their own.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Origin {
     pub is_secure: bool,
     pub authority: Authority,
     /// The Unix socket to connect to in place of the authority, which is then `localhost`.
     pub unix_path: Option<PathBuf>,
-    /// Whether the URL ended in `/v1`, as the base URL of an SDK does. That path is ignored.
-    pub(super) had_v1: bool,
 }
 
 impl Origin {
@@ -30,9 +28,14 @@ impl Origin {
         }
         let url = url.trim();
         if !url.contains("://") {
-            return Err(format!("the URL has no scheme; write http://{}", url.escape_debug()));
+            return Err(match url.parse::<Authority>() {
+                Ok(host) if host.port().is_some() => {
+                    format!("the URL has no scheme; write http://{host}")
+                }
+                _ => "the URL has no scheme; start it with http://, https:// or unix:".into(),
+            });
         }
-        let invalid = || format!("{url:?} is no URL; write one such as http://127.0.0.1:8000");
+        let invalid = || "this is no URL; write one such as http://127.0.0.1:8000".to_owned();
         let uri: Uri = url.parse().map_err(|_| invalid())?;
         let authority = uri.authority().ok_or_else(invalid)?.clone();
         let has_port = authority.as_str() != authority.host();
@@ -46,8 +49,9 @@ impl Origin {
             _ => return Err(format!("the scheme must be http or https: http://{authority}")),
         };
         let path = uri.path().trim_end_matches('/');
-        let origin = Self { is_secure, authority, unix_path: None, had_v1: path == "/v1" };
-        if !path.is_empty() && !origin.had_v1 {
+        let origin = Self { is_secure, authority, unix_path: None };
+        // The base URL of an SDK ends in `/v1`, which each client sends itself.
+        if !matches!(path, "" | "/v1") {
             return Err(format!(
                 "paths pass unchanged, so write {origin} and give {path} to the clients"
             ));
@@ -65,15 +69,13 @@ impl Origin {
             return Err(format!("a socket's path has at most {MAX_UNIX_PATH} bytes; shorten it"));
         }
         let authority = Authority::from_static("localhost");
-        Ok(Self { is_secure: false, authority, unix_path: Some(path.into()), had_v1: false })
+        Ok(Self { is_secure: false, authority, unix_path: Some(path.into()) })
     }
 
     /// Parses the URL of a forward proxy. The error never repeats it, since it may hold a password.
     pub(super) fn parse_proxy(url: &str) -> Result<Self, String> {
         match Self::parse(url) {
-            Ok(origin) if !origin.is_secure && !origin.had_v1 && origin.unix_path.is_none() => {
-                Ok(origin)
-            }
+            Ok(origin) if !origin.is_secure && origin.unix_path.is_none() => Ok(origin),
             _ => Err("write http://HOST:PORT, with no user, password or path".into()),
         }
     }
@@ -87,12 +89,25 @@ impl Origin {
         self.authority.port_u16().unwrap_or(if self.is_secure { 443 } else { 80 })
     }
 
+    pub(super) fn is_local(&self) -> bool {
+        self.unix_path.is_some() || self.ip().is_some_and(|ip| ip.is_loopback())
+    }
+
     /// Whether a connection to this origin would reach a local listener at `listen`.
     pub(super) fn is_at(&self, listen: SocketAddr) -> bool {
-        let host = if self.host() == "localhost" { "127.0.0.1" } else { self.host() };
-        let is_local =
+        let is_heard =
             |ip: IpAddr| ip == listen.ip() || (ip.is_loopback() && listen.ip().is_unspecified());
-        self.port() == listen.port() && host.parse().is_ok_and(is_local)
+        self.unix_path.is_none() && self.port() == listen.port() && self.ip().is_some_and(is_heard)
+    }
+
+    /// The address that a connection reaches, where that is known without a lookup.
+    fn ip(&self) -> Option<IpAddr> {
+        match &*self.host().to_ascii_lowercase() {
+            // Servers print `0.0.0.0` as their address, and a connection to it stays on the host.
+            "localhost" | "0.0.0.0" => Some(Ipv4Addr::LOCALHOST.into()),
+            "::" => Some(Ipv6Addr::LOCALHOST.into()),
+            host => host.parse().ok().as_ref().map(IpAddr::to_canonical),
+        }
     }
 }
 

@@ -7,13 +7,15 @@ use std::net::SocketAddr;
 use hyper::header::{HeaderMap, HeaderName, HeaderValue};
 use hyper::http::uri::PathAndQuery;
 use percent_encoding::percent_decode_str;
+use serde::{Deserialize, Deserializer};
+use toml::Spanned;
 
-use super::error::{Error, Location};
 use super::origin::Origin;
-use super::section::Section;
+use super::source::{Document, Error, Located, Location};
 use super::upstream::Upstream;
+use super::values::{self, Name};
 
-/// These settings say where spans go, and which requests get one.
+/// Where spans go, and which requests get one.
 #[derive(Clone, Debug)]
 pub struct Otlp {
     /// The collector is reached in the same way as an upstream.
@@ -22,43 +24,50 @@ pub struct Otlp {
     pub path: PathAndQuery,
     /// The share of requests without a `traceparent` that get a span even if they are no miss.
     pub sample: f64,
-    /// These hold credentials. Their values are marked as sensitive, so `Debug` hides them.
+    /// They hold credentials, so their values are marked as sensitive, which `Debug` hides.
     pub headers: HeaderMap,
     /// The attributes of the resource that the environment sets.
     pub resource: BTreeMap<String, String>,
 }
 
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct OtlpTable {
+    endpoint: Spanned<Endpoint>,
+    sample: Option<Sample>,
+    ca_file: Option<Spanned<Name>>,
+}
+
 impl Otlp {
     /// `own` are the tap's own addresses.
     pub(super) fn read(
-        table: &Section<'_>,
+        table: OtlpTable,
         own: [SocketAddr; 2],
-        warnings: &mut Vec<String>,
+        document: &Document<'_>,
+        warnings: &mut Vec<Error>,
     ) -> Result<Self, Error> {
-        let (origin, path) = table.required("endpoint", "\"http://127.0.0.1:4318\"", endpoint)?;
-        let location = table.location("endpoint");
+        let Located { value: Endpoint(origin, path), location } = document.located(table.endpoint);
         if own.into_iter().any(|address| origin.is_at(address)) {
             return Err(location.error("this is the tap's own address; name the collector's"));
         }
-        if table.has("ca_file") && !origin.is_secure {
-            let problem = "it needs an endpoint that starts with https://";
-            return Err(table.location("ca_file").error(problem));
+        let ca_file = table.ca_file.map(|path| document.path(path));
+        if let Some(file) = ca_file.as_ref().filter(|_| !origin.is_secure) {
+            return Err(file.location.error("it needs an endpoint that starts with https://"));
         }
-        let mut collector = Upstream::new("otlp", location.with_value(origin));
-        collector.ca_file = table.path("ca_file")?;
+        let collector = Upstream { ca_file, ..Upstream::new("otlp", location.with_value(origin)) };
 
         let headers = headers(&variable(HEADERS))
             .map_err(|problem| Location::flag(HEADERS).error(problem))?;
         // Operators inject this variable into whole pods, so a flaw in it must not stop traffic.
         let mut resource = attributes(&variable(ATTRIBUTES)).unwrap_or_else(|problem| {
-            warnings.push(format!("{ATTRIBUTES} is ignored: {problem}"));
+            warnings.push(Location::default().error(format!("{ATTRIBUTES} is ignored: {problem}")));
             BTreeMap::new()
         });
         let name = variable("OTEL_SERVICE_NAME");
         if !name.is_empty() {
             resource.insert("service.name".into(), name);
         }
-        let sample = table.number("sample", share)?.unwrap_or(0.01);
+        let sample = table.sample.map_or(0.01, |Sample(share)| share);
         Ok(Self { collector, path, sample, headers, resource })
     }
 
@@ -82,6 +91,14 @@ fn variable(name: &str) -> String {
     env::var_os(name).unwrap_or_default().to_string_lossy().into()
 }
 
+struct Endpoint(Origin, PathAndQuery);
+
+impl<'de> Deserialize<'de> for Endpoint {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        values::text(input, endpoint).map(|(origin, path)| Self(origin, path))
+    }
+}
+
 /// No error repeats a URL that may hold a credential.
 fn endpoint(url: &str) -> Result<(Origin, PathAndQuery), String> {
     if url.contains(['@', '?', '#']) {
@@ -93,7 +110,8 @@ fn endpoint(url: &str) -> Result<(Origin, PathAndQuery), String> {
     let url = url.trim().trim_end_matches('/');
     let path_start = url.match_indices('/').nth(2).map_or(url.len(), |(at, _)| at);
     let (origin, prefix) = url.split_at(path_start);
-    let origin = Origin::parse(origin).map_err(|_| invalid())?;
+    let origin =
+        Origin::parse(origin).ok().filter(|it| it.unix_path.is_none()).ok_or_else(invalid)?;
     if origin.port() == 4317 {
         return Err("4317 is the port of OTLP over gRPC, and the tap sends OTLP over HTTP; \
                     name that port, which is usually 4318"
@@ -105,11 +123,16 @@ fn endpoint(url: &str) -> Result<(Origin, PathAndQuery), String> {
     Ok((origin, format!("{prefix}{TRACES}").parse().map_err(|_| invalid())?))
 }
 
-fn share(share: f64) -> Result<f64, String> {
-    if (0.0..=1.0).contains(&share) {
-        Ok(share)
-    } else {
-        Err(format!("{share} is not from 0 to 1; write 1% as 0.01"))
+#[derive(Deserialize)]
+#[serde(try_from = "f64")]
+struct Sample(f64);
+
+impl TryFrom<f64> for Sample {
+    type Error = String;
+
+    fn try_from(share: f64) -> Result<Self, String> {
+        let sample = (0.0..=1.0).contains(&share).then_some(Self(share));
+        sample.ok_or_else(|| format!("{share} is not from 0 to 1; write 1% as 0.01"))
     }
 }
 
@@ -156,7 +179,7 @@ const ATTRIBUTES: &str = "OTEL_RESOURCE_ATTRIBUTES";
 const FORMAT: &str = "write name=value,name=value, with %2C for a comma in a value";
 const TRACES: &str = "/v1/traces";
 const MAX_ENTRIES: usize = 128;
-/// These say how a body is framed or encoded.
+/// They say how a body is framed or encoded.
 const RESERVED_HEADERS: [&str; 5] =
     ["accept-encoding", "content-encoding", "content-length", "content-type", "transfer-encoding"];
 

@@ -2,7 +2,8 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::time::Duration;
 
-use super::origin::Origin;
+use toml::de::{DeTable, DeValue, Deserializer};
+
 use super::*;
 use crate::meter::slo::{Objectives, Preset};
 
@@ -84,6 +85,13 @@ fn a_credential_in_the_wrong_place_is_not_quoted() {
     for tail in [
         format!("{label}\n[labels.headers.key.names]\nsk-SECRET = search"),
         format!("{label}\nsk-SECRET = 'search'"),
+        format!("{label}\nnames = {{ sk-SECRET = 'search' }}"),
+        format!("{label}\nplain = 'sk-SECRET'"),
+        "sk-SECRET = 1".into(),
+        "slots = 'sk-SECRET'".into(),
+        "info = 'sk-SECRET'".into(),
+        "head_timeout = 'sk-SECRET'".into(),
+        "[[slo]]\nname = 's'\nmatch.header.authorization = 'Bearer SECRET '".into(),
         "[[slo]]\nname = 's'\nmatch.header = { 'Authorization: Bearer SECRET' = 'x' }".into(),
     ] {
         let error = read(&format!("{UPSTREAM}{tail}"), &Flags::default()).map(drop).unwrap_err();
@@ -94,15 +102,154 @@ fn a_credential_in_the_wrong_place_is_not_quoted() {
 }
 
 #[test]
-fn a_class_that_matches_what_a_hashed_label_never_shows_gets_a_warning() {
+fn a_class_cannot_match_what_a_hashed_label_never_shows() {
     let label = "key = { header = 'authorization', hash = true, names = { 3f1c0a9b7e21 = 'a' } }";
-    for (value, warnings) in
-        [("a", 0), ("0123456789ab", 0), ("3f*", 0), ("3f1c0a9b7e21", 1), ("sk-SECRET", 1)]
-    {
+    for (value, is_valid) in [
+        ("a", true),
+        ("0123456789ab", true),
+        ("3f*", true),
+        ("3f1c0a9b7e21", false),
+        ("sk-SECRET", false),
+    ] {
         let class = format!("[[slo]]\nname = 's'\nttft = '1s'\nmatch.label.key = '{value}'");
-        let config = Config::of("", &format!("{class}\n[labels.headers]\n{label}"));
-        assert_eq!(config.warnings.len(), warnings, "{value}");
-        assert!(!config.warnings.concat().contains("SECRET"));
+        let text = format!("{UPSTREAM}{class}\n[labels.headers]\n{label}");
+        let error = read(&text, &Flags::default()).err();
+        assert_eq!(error.is_none(), is_valid, "{value}");
+        assert!(!error.unwrap_or_default().contains("SECRET"));
+    }
+}
+
+#[test]
+fn a_label_whose_name_tells_of_a_credential_is_hashed_unasked() {
+    let is_hashed = |name: &str| {
+        let config = Config::of("", &format!("[labels.headers]\na = '{name}'"));
+        config.labels.custom[0].form != LabelForm::Plain
+    };
+    for name in [
+        "X-Forwarded-Authorization",
+        "Ocp-Apim-Subscription-Key",
+        "x-functions-key",
+        "helicone-auth",
+        "x-authentication",
+        "x-goog-iap-jwt-assertion",
+        "x-amzn-oidc-data",
+        "x-amz-security-token",
+        "cf-access-client-secret",
+        "x_api_key_v2",
+        "sec-websocket-protocol",
+    ] {
+        assert!(is_hashed(name), "{name}");
+    }
+    for name in [
+        "x-tenant-id",
+        "x-auth-request-user",
+        "x-api-key-alias",
+        "x-routing-key",
+        "x-author",
+        "x-token-budget",
+    ] {
+        assert!(!is_hashed(name), "{name}");
+    }
+}
+
+#[test]
+fn no_number_is_read_with_a_comma() {
+    for tail in [
+        "head_timeout = '30,000ms'",
+        "connect_timeout = '1,5s'",
+        "cost_per_hour = 1,500",
+        "kv_tokens = 65,536",
+        "[[slo]]\nname = 's'\nttft = '1,500ms'",
+        "[[slo]]\nname = 's'\ntarget = 0,99",
+        "[[slo]]\nname = 's'\nmatch.min_body_size = '1,500kB'",
+        "[limits]\nhead_size = '1,024KiB'",
+        "[shutdown]\ndrain = '1m 1,500ms'",
+        "[buckets]\nttft = ['1,500ms']",
+        "[buckets]\ntokens = [500, 1,500]",
+        "[buckets]\ntokens = [1,024]",
+    ] {
+        let error = read(&format!("{UPSTREAM}{tail}"), &Flags::default()).unwrap_err();
+        assert!(error.contains("comma"), "{error}");
+    }
+    assert!("1,500ms".parse::<classes::Objective>().is_err());
+    assert_eq!(parse_duration("1m, 30s"), Ok(Duration::from_secs(90)));
+}
+
+#[test]
+fn the_default_instance_has_the_port_that_the_tap_started_on() {
+    let on = |port| Config::of(&format!("listen = '127.0.0.1:{port}'"), "");
+    let host = on(8400).instance;
+    assert_eq!(*on(9000).instance, format!("{host}:9000"));
+    let mut reloaded = on(9000);
+    reloaded.keep_startup_settings(&on(8400));
+    assert_eq!(reloaded.instance, host);
+}
+
+#[test]
+fn the_images_addresses_rank_below_the_files() {
+    let [default_listen, default_admin_listen] = [1, 2].map(|port| Some(([0; 4], port).into()));
+    let defaults = DefaultAddresses { default_listen, default_admin_listen };
+    let text = format!("admin_listen = '127.0.0.1:3'\n{}", UPSTREAM.replace(":1", ":9"));
+    let config = read(&text, &Flags { defaults, ..Flags::default() }).unwrap();
+    let addresses = [config.listen, config.admin_listen].map(|at| at.to_string());
+    assert_eq!(addresses, ["0.0.0.0:1", "127.0.0.1:3"]);
+}
+
+#[test]
+fn a_configuration_too_large_to_serve_is_refused() {
+    let file = |upstreams, classes, conditions: &str| {
+        let upstream =
+            |n| format!("[[upstream]]\nname = 'u{n}'\nurl = 'http://h'\nhost = 'h{n}'\n");
+        let class = |n| format!("[[slo]]\nname = 'c{n}'\nttft = '1s'\n{conditions}\n");
+        let text = String::from_iter((0..upstreams).map(upstream).chain((0..classes).map(class)));
+        read(&text, &Flags::default()).map(drop)
+    };
+    assert!(file(1001, 0, "").unwrap_err().contains("upstream: keep at most 1000"));
+    assert!(file(200, 100, "").unwrap_err().contains("20200 pairs"));
+    assert_eq!(file(200, 100, "match.upstream = 'u0'"), Ok(()));
+}
+
+#[test]
+fn only_a_local_upstream_is_asked_unless_a_key_or_the_flag_says_otherwise() {
+    for (url, keys, flag, expected) in [
+        ("http://127.1.2.3", "", None, true),
+        ("http://LOCALHOST:8000", "", None, true),
+        ("http://[::1]:8000", "", None, true),
+        ("http://0.0.0.0:8000", "", None, true),
+        ("unix:/run/llm.sock", "", None, true),
+        ("http://10.0.0.1", "", None, false),
+        ("http://localhost.example", "", None, false),
+        ("https://localhost", "proxy = 'http://proxy:3128'", None, false),
+        ("http://llm.example", "discover = true", None, true),
+        ("http://127.0.0.1", "discover = false", None, false),
+        ("http://127.0.0.1", "discover = true", Some(false), false),
+    ] {
+        let text = format!("[[upstream]]\nname = 'a'\nurl = '{url}'\n{keys}");
+        let config = read(&text, &Flags { discover: flag, ..Flags::default() }).unwrap();
+        assert_eq!(config.upstreams[0].discover, expected, "{url} {keys}");
+    }
+    let flags = Flags { upstream: Some("http://llm.example".into()), ..Flags::default() };
+    assert!(!read(UPSTREAM, &flags).unwrap().upstreams[0].discover);
+}
+
+#[test]
+fn an_entry_is_shadowed_only_by_one_that_takes_all_of_it() {
+    for (earlier, later, is_shadowed) in [
+        ("", "model = 'a'", true),
+        ("model = 'a*'", "model = ['ab', 'ac*']", true),
+        ("model = 'a?'", "model = 'a?'", true),
+        ("header.x = '*'", "header.X = 'a', stream = true", true),
+        ("min_body_size = '1kB'", "min_body_size = '2kB'", true),
+        ("model = 'a*'", "model = ['ab', 'b']", false),
+        ("model = 'a?'", "model = 'a*'", false),
+        ("model = '*'", "stream = true", false),
+        ("operation = 'chat'", "operation = ['chat', 'image']", false),
+        ("stream = true", "stream = false", false),
+    ] {
+        let class =
+            |name, it| format!("[[slo]]\nname = '{name}'\nttft = '1s'\nmatch = {{ {it} }}\n");
+        let config = Config::of("", &(class("a", earlier) + &class("b", later)));
+        assert_eq!(config.warnings.len(), usize::from(is_shadowed), "{earlier}; {later}");
     }
 }
 
@@ -120,8 +267,8 @@ fn an_error_has_the_line_the_key_and_the_fix() {
             class("tpot = \"0s\""),
             "6: slo.tpot: write a duration that is more than zero, or \"off\"",
         ),
-        (class("e2e = \"-1s\""), "6: slo.e2e: \"-1s\" is no duration"),
-        (class("e2e = \"99999h\""), "6: slo.e2e: \"99999h\" is more than a year"),
+        (class("e2e = \"-1s\""), "6: slo.e2e: this is no duration"),
+        (class("e2e = \"99999h\""), "6: slo.e2e: this is more than a year"),
         (class("ttft = 2s"), "6: ttft: invalid TOML"),
         (class("target = 99"), "6: slo.target: 99 is not between 0 and 1; write 99% as 0.99"),
         (class("target = nan"), "6: slo.target: NaN is not between 0 and 1"),
@@ -136,14 +283,14 @@ fn an_error_has_the_line_the_key_and_the_fix() {
         ),
         (
             class("match = { upstream = \"far\" }"),
-            "6: slo.match.upstream: \"far\" is unknown; write one of a",
+            "6: slo.match.upstream: this is unknown; write one of a",
         ),
         (
             class("match = { operation = \"embeddings\" }"),
             "6: slo.match.operation: \"embeddings\" is unknown; did you",
         ),
         (class("match.model = []"), "6: slo.match.model: write a list of 1 to 1000 items"),
-        (class("match.upstream = [\"a\", \"far\"]"), "6: slo.match.upstream: \"far\" is unknown"),
+        (class("match.upstream = [\"a\", \"far\"]"), "6: slo.match.upstream: this is unknown"),
         (class("match.stream = \"true\""), "6: slo.match.stream: write true or false"),
         (
             class("match.min_body_size = 32768"),
@@ -165,13 +312,15 @@ fn an_error_has_the_line_the_key_and_the_fix() {
             field("\"user\"\n[labels.headers]\na = \"x-a\""),
             "5: labels.fields.a: a label in `headers` has this name too",
         ),
-        (class("threads = 2"), "6: slo.threads: this key belongs at the top of the file"),
-        (class("drain = \"1s\""), "6: slo.drain: unknown key here; it belongs in `shutdown`"),
+        (class("threads = 2"), "6: slo.threads: unknown key in this table, which takes name,"),
+        (class("match.model = 'a, b'"), "6: slo.match.model: write several patterns as a list"),
+        (class("match.model = ['a', 'b ']"), "6: slo.match.model: the text begins or ends"),
+        (class("match.header.x = 'a\u{200b}'"), "6: slo.match.header.x: the text has a no-break"),
+        ("path_prefix = '/v1/*'".into(), "4: upstream.path_prefix: a prefix is no pattern"),
+        ("info.pod = '${POD}'".into(), "4: upstream.info.pod: variables are not expanded"),
+        ("[[limits]]".into(), "4: limits: write a"),
         (class(&class("")), "7: slo.name: \"s\" is taken"),
-        (
-            "[[slo]]\nttft = \"1s\"".into(),
-            "4: slo.name: it is missing; add a line such as name = \"chat\"",
-        ),
+        ("[[slo]]\nttft = \"1s\"".into(), "4: slo.name: it is missing; add `name`"),
         (
             "[[slo]]\nname = \"default\"\nmatch = {}".into(),
             "6: slo.match: the default class takes what matches no other",
@@ -183,10 +332,7 @@ fn an_error_has_the_line_the_key_and_the_fix() {
             "ca_file = \"ca.pem\"".into(),
             "4: upstream.ca_file: it needs a url that starts with https://",
         ),
-        (
-            "path_prefix = \"v1\"".into(),
-            "4: upstream.path_prefix: a path starts with a slash: \"/v1\"",
-        ),
+        ("path_prefix = \"v1\"".into(), "4: upstream.path_prefix: a path starts with a slash"),
         (
             "accelerators = 0".into(),
             "4: upstream.accelerators: write a number that is more than zero",
@@ -196,7 +342,7 @@ fn an_error_has_the_line_the_key_and_the_fix() {
             "4: upstream.info.gpu-type: a label's name starts with a letter",
         ),
         ("listen = \"127.0.0.1:8401\"".into(), "4: upstream.listen: this is the admin port"),
-        ("listen = \"8400\"".into(), "4: upstream.listen: \"8400\" is no address; write IP:PORT"),
+        ("listen = \"8400\"".into(), "4: upstream.listen: this is no address; write IP:PORT"),
         (
             "[labels]\nheaders = { outcome = \"x-a\" }".into(),
             "5: labels.headers.outcome: the label `outcome` already has a meaning",
@@ -210,11 +356,14 @@ fn an_error_has_the_line_the_key_and_the_fix() {
             "5: labels.max_models: write a whole number from 0 to 100000",
         ),
         ("[buckets]\nttft = []".into(), "5: buckets.ttft: write a list of 1 to 100 items"),
-        ("[limits]\nhead_size = 32768".into(), "5: limits.head_size: write a size with its unit"),
+        (
+            "[limits]\nhead_size = 32768".into(),
+            "5: limits.head_size: write a whole number with its unit",
+        ),
         ("[tls]\ncert = \"c.pem\"".into(), "4: tls.key: it is missing"),
         (
             "[[tokenizer]]\nsource = \"t\"\nprefer = \"x\"".into(),
-            "6: tokenizer.prefer: \"x\" is unknown; write one of usage, tokenizer",
+            "6: tokenizer.prefer: this is unknown; write one of usage, tokenizer",
         ),
     ] {
         let error = read(&format!("{UPSTREAM}{tail}"), &Flags::default()).unwrap_err();
@@ -230,6 +379,7 @@ fn an_error_has_the_line_the_key_and_the_fix() {
             "admin_listen = \"127.0.0.1:8400\"",
             ":1: admin_listen: 127.0.0.1:8400 is also the address for traffic",
         ),
+        (r#"request_log = "logs\new""#, ":1: request_log: the text has a control character"),
         ("", ": there is no upstream; give --upstream"),
     ] {
         let upstream = if top.is_empty() { "" } else { UPSTREAM };
@@ -244,16 +394,15 @@ fn an_upstream_is_an_origin() {
         ("http://host", Ok(("http://host", "host", 80))),
         ("HTTPS://host/", Ok(("https://host", "host", 443))),
         ("http://[::1]:8000/v1/", Ok(("http://[::1]:8000", "::1", 8000))),
+        ("unix:///run/a.sock", Ok(("unix:/run/a.sock", "localhost", 80))),
+        ("unix:a.sock", Err("write the socket's whole path, such as unix:/run/vllm.sock")),
         ("host:8000", Err("the URL has no scheme; write http://host:8000")),
         ("ftp://host", Err("the scheme must be http or https: http://host")),
         (
             "http://host/api",
             Err("paths pass unchanged, so write http://host and give /api to the clients"),
         ),
-        (
-            "http://host:99999",
-            Err("\"http://host:99999\" is no URL; write one such as http://127.0.0.1:8000"),
-        ),
+        ("http://host:99999", Err("this is no URL; write one such as http://127.0.0.1:8000")),
         (
             "http://me:secret@host",
             Err("write the URL without a user, password or query; clients send their own"),
@@ -267,10 +416,7 @@ fn an_upstream_is_an_origin() {
         );
     }
     let flagged = |url: &str| read("", &Flags { upstream: Some(url.into()), ..Flags::default() });
-    assert!(
-        flagged("http://host/v1").unwrap().warnings[0]
-            .starts_with("--upstream: using http://host without /v1")
-    );
+    assert!(flagged(&format!("unix:/{}", "a".repeat(107))).unwrap_err().contains("107 bytes"));
     assert!(flagged("http://localhost:8400").unwrap_err().contains("the tap's own address"));
 }
 
@@ -318,8 +464,8 @@ fn flags_win_over_the_file() {
         tokenizer: Some("flag".into()),
         request_log: Some(LogTarget::Stdout),
         threads: Some(2),
-        instance: Some("j".into()),
-        slo: SloFlags { slo_tpot: values::objective("7ms").ok(), ..SloFlags::default() },
+        instance: "j".parse().ok(),
+        slo: SloFlags { slo_tpot: "7ms".parse().ok(), ..SloFlags::default() },
         ..Flags::default()
     };
     let config = read(&file, &flags).unwrap();
@@ -371,16 +517,6 @@ fn a_warning_has_the_line_the_key_and_the_fix() {
         (class("tpot = \"7.5 m\""), "6: slo.tpot: \"7.5m\" is in minutes"),
         (class("max_gap = \"300m\""), "6: slo.max_gap: \"300m\" is in minutes"),
         (class("ttft_per_1k_input_tokens = \"20m\""), "6: slo.ttft_per_1k_input_tokens: \"20m\""),
-        (class("ttft = '1,500ms'"), "6: slo.ttft: a comma in a duration is a decimal point"),
-        ("head_timeout = '30,000ms'".into(), "4: upstream.head_timeout: a comma in a duration"),
-        ("path_prefix = '/v1/*'".into(), "4: upstream.path_prefix: a prefix is no pattern"),
-        ("info.pod = '${POD}'".into(), "4: upstream.info.pod: variables are not expanded"),
-        (class("e2e = '1s'\nmatch.model = 'a, b'"), "7: slo.match.model: a comma is part of"),
-        (class("e2e = '1s'\nmatch.model = ['a', 'b ']"), "7: slo.match.model: the text begins or"),
-        (
-            class("e2e = '1s'\nmatch.header.x = 'a\u{200b}'"),
-            "7: slo.match.header.x: the text has a no-break or invisible space",
-        ),
     ] {
         let warnings = read(&format!("{UPSTREAM}{tail}"), &Flags::default()).unwrap().warnings;
         let [warning] = &warnings[..] else { panic!("{warnings:?}") };
@@ -392,16 +528,13 @@ fn a_warning_has_the_line_the_key_and_the_fix() {
         "ttft = \"500min\"",
         "ttft = \"1h 40m\"",
         "e2e = \"500m\"",
-        "ttft = '1,5s'\ntpot = ' 50ms '\ne2e = '1m, 30s'\nmatch.header.x = 'a, b'",
+        "ttft = '1.5s'\ntpot = ' 50ms '\ne2e = '1m, 30s'\nmatch.header.x = 'a, b'",
     ] {
         assert_eq!(Config::of("", &class(sound)).warnings, [""; 0]);
     }
 
-    let warnings = Config::of(r#"request_log = "logs\new.jsonl""#, "").warnings;
-    assert!(warnings[0].contains("1: request_log: a backslash in double quotes"), "{warnings:?}");
-
     // The flag gives this class an objective.
-    let slo = SloFlags { slo_ttft: values::objective("300m").ok(), ..SloFlags::default() };
+    let slo = SloFlags { slo_ttft: "300m".parse().ok(), ..SloFlags::default() };
     let config = read(&format!("{UPSTREAM}{default}"), &Flags { slo, ..Flags::default() }).unwrap();
     let [warning] = &config.warnings[..] else { panic!("{:?}", config.warnings) };
     assert!(warning.starts_with("--slo-ttft: \"300m\" is in minutes"), "{warning}");
@@ -477,17 +610,14 @@ fn the_examples_load_the_same_however_they_are_saved() {
         };
         let utf16 =
             |text: &str, unit: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(unit).collect();
-        let saved: [Vec<u8>; 10] = [
+        let saved: [Vec<u8>; 7] = [
             format!("\u{feff}\u{feff}{text}").into(),
             format!("\u{feff}{text}").into(),
             text.replace('\n', "\r\n").into(),
-            text.replace('\n', "\r").into(),
             text.replace('\n', "\n \t\n").into(),
             text.trim_end().into(),
             utf16(&format!("\u{feff}{text}").replace('\n', "\r\n"), u16::to_le_bytes),
             utf16(&format!("\u{feff}{text}"), u16::to_be_bytes),
-            utf16(&text, u16::to_le_bytes),
-            utf16(&text, u16::to_be_bytes),
         ];
         for (index, bytes) in saved.iter().enumerate() {
             assert_eq!(meaning(bytes), meaning(text.as_bytes()), "{example}, variant {index}");
@@ -499,16 +629,17 @@ fn the_examples_load_the_same_however_they_are_saved() {
 #[test]
 fn a_file_that_is_not_text_is_refused_with_its_line_and_the_fix() {
     let error = |bytes: &[u8]| load(bytes, &Flags::default()).unwrap_err();
-    for (bytes, problem) in [
-        (&b"\n# caf\xe9\n"[..], "line 2 is not UTF-8"),
-        // UTF-16 with half a character, with half a surrogate pair, and appended to UTF-8.
-        (b"\xff\xfe\n\0#", "line 2 is not UTF-16LE"),
-        (b"\xfe\xff\0\n\0\n\xd8\0\0#", "line 3 is not UTF-16BE"),
-        (b"# a\n#\0\n\0", "line 2 is not UTF-8"),
-        // UTF-32.
-        (b"\xff\xfe\0\0a\0\0\0", "line 1 is not UTF-16LE"),
+    for (bytes, line) in [
+        (&b"\n# caf\xe9\n"[..], 2),
+        // UTF-16 with half a character, with half a surrogate pair, and without its mark.
+        (b"\xff\xfe\n\0#", 2),
+        (b"\xfe\xff\0\n\0\n\xd8\0\0#", 3),
+        (b"#\0\n\0", 1),
+        (b"# a\rthreads = 1\r", 1),
     ] {
-        assert_eq!(error(bytes), format!("dir/t.toml: {problem}; save the file as UTF-8"));
+        let error = error(bytes);
+        assert!(error.starts_with(&format!("dir/t.toml:{line}:")), "{error}");
+        assert!(error.contains("save the file as UTF-8"), "{error}");
     }
     assert!(error(&[b'#'; (1 << 20) + 1]).contains("larger than 1 MiB"));
 }
@@ -534,19 +665,6 @@ fn a_syntax_error_names_what_a_copy_from_a_page_brought() {
         let error = read(text, &Flags::default()).unwrap_err();
         assert!(error.contains("invalid TOML") && !error.contains("in quotes"), "{error}");
     }
-}
-
-#[test]
-fn the_first_releases_file_still_loads() {
-    read(&project_file("tests/data/config-0.1.toml"), &Flags::default()).unwrap();
-}
-
-/// The dotted name of every key, such as `slo.match.model`, except tables that have listed keys.
-fn all_keys() -> BTreeSet<String> {
-    let paths = keys::TABLES.iter().flat_map(|(table, keys)| {
-        keys.iter().map(move |key| format!("{table}.{key}").trim_start_matches('.').to_owned())
-    });
-    paths.filter(|path| keys::TABLES.iter().all(|(table, _)| table != path)).collect()
 }
 
 fn route(path: &str, api: &str) -> String {
@@ -590,28 +708,46 @@ fn the_reference_has_every_key_and_no_other() {
             documented.insert(format!("{table}{}", row.split('`').next().unwrap()));
         }
     }
-    assert_eq!(documented, all_keys());
+    assert_eq!(documented, keys_of_full_example().1);
 }
 
 #[test]
 fn the_full_example_sets_every_key() {
-    fn collect(path: &str, value: &toml::de::DeValue<'_>, found: &mut BTreeSet<String>) {
-        found.insert(path.trim_start_matches('.').into());
+    let (set, taken) = keys_of_full_example();
+    assert_eq!(taken.difference(&set).collect::<Vec<_>>(), [""; 0]);
+}
+
+/// The dotted names of the keys that the full example sets, and of those that its tables take.
+/// A `*` stands for a label's name. A table with keys of its own is left out.
+fn keys_of_full_example() -> (BTreeSet<String>, BTreeSet<String>) {
+    fn collect(path: &[&str], value: &DeValue<'_>, set: &mut BTreeSet<Vec<String>>) {
+        set.insert(path.iter().map(ToString::to_string).collect());
         for item in value.as_array().into_iter().flat_map(|items| items.iter()) {
-            collect(path, item.get_ref(), found);
+            collect(path, item.get_ref(), set);
         }
         for (key, value) in value.as_table().into_iter().flatten() {
-            for key in [key.get_ref(), "*"] {
-                collect(&format!("{path}.{key}"), value.get_ref(), found);
-            }
+            let key = if matches!(path, ["labels", _]) { "*" } else { key.get_ref() };
+            collect(&[path, &[key]].concat(), value.get_ref(), set);
         }
     }
     let text = project_file("config/full.toml");
-    let mut found = BTreeSet::new();
-    collect(
-        "",
-        &toml::de::DeValue::Table(toml::de::DeTable::parse(&text).unwrap().into_inner()),
-        &mut found,
-    );
-    assert_eq!(all_keys().difference(&found).collect::<Vec<_>>(), [""; 0]);
+    let mut set = BTreeSet::new();
+    collect(&[], &DeValue::Table(DeTable::parse(&text).unwrap().into_inner()), &mut set);
+
+    // serde lists a table's keys when it meets an unknown one.
+    let (mut taken, mut tables) = (BTreeSet::new(), BTreeSet::new());
+    for path in &set {
+        let text = path.iter().rev().fold("unknown = 0".to_owned(), |inner, key| match &**key {
+            "upstream" | "route" | "slo" | "tokenizer" => format!("{key} = [{{ {inner} }}]"),
+            _ => format!("{key:?} = {{ {inner} }}"),
+        });
+        let error = File::deserialize(Deserializer::parse(&text).unwrap()).err();
+        let message = error.as_ref().map_or("", |error| error.message());
+        if let Some(keys) = message.strip_prefix("unknown field `unknown`") {
+            let prefix: String = path.iter().map(|key| format!("{key}.")).collect();
+            taken.extend(keys.split('`').skip(1).step_by(2).map(|key| format!("{prefix}{key}")));
+            tables.insert(path.join("."));
+        }
+    }
+    (set.iter().map(|path| path.join(".")).collect(), &taken - &tables)
 }

@@ -1,23 +1,26 @@
-//! Reads `[[upstream]]`, and applies `--upstream`.
+//! Reads `[[upstream]]`, and applies the flags that are about upstreams.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::{Deserialize, Deserializer};
+use toml::Spanned;
 use wildmatch::WildMatch;
 
-use super::error::{Error, Located, Location};
 use super::flags::Flags;
 use super::origin::Origin;
-use super::section::Section;
-use super::tls::Identity;
-use super::{shadow, values};
+use super::source::{Document, Error, Located, Location};
+use super::tables::Identity;
+use super::values::{self, Address, Count, Limit, List, Name, Pattern, from_text};
 use crate::analysis::forecast::ReplicaLimits;
 use crate::meter::record::ServerFacts;
 use crate::meter::slo::Patterns;
 
-/// An upstream is an inference server, with the rules for which requests go to it and how.
+/// An inference server, with the rules for which requests go to it and how.
 #[derive(Clone, Debug)]
 pub struct Upstream {
     pub name: Arc<str>,
@@ -43,22 +46,140 @@ pub struct Upstream {
     pub silence_timeout: Option<Duration>,
     pub accelerators: Option<f64>,
     pub cost_per_hour: Option<f64>,
-    /// These are only declared, for the forecast. The tap does not enforce them.
+    /// Only declared, for the forecast. The tap does not enforce them.
     pub limits: ReplicaLimits,
+    /// Whether the tap asks the server about itself.
+    pub discover: bool,
     /// The labels of `tokentap_upstream_info`, as names and values.
     pub info: Vec<(String, String)>,
 }
 
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct UpstreamTable {
+    name: Spanned<Name>,
+    url: Spanned<Origin>,
+    listen: Option<Spanned<Address>>,
+    host: Option<List<Host>>,
+    path_prefix: Option<PathPrefix>,
+    #[serde(default)]
+    preserve_host: bool,
+    #[serde(default)]
+    forwarded_for: bool,
+    proxy: Option<Spanned<ForwardProxy>>,
+    ca_file: Option<Spanned<Name>>,
+    client_cert: Option<Spanned<Name>>,
+    client_key: Option<Spanned<Name>>,
+    #[serde(default)]
+    http2: bool,
+    http2_ping: Option<Limit>,
+    connect_timeout: Option<Limit>,
+    head_timeout: Option<Limit>,
+    silence_timeout: Option<Limit>,
+    accelerators: Option<Accelerators>,
+    cost_per_hour: Option<Cost>,
+    slots: Option<Count<1, { u32::MAX }>>,
+    kv_tokens: Option<Count<1, { u32::MAX }>>,
+    discover: Option<bool>,
+    #[serde(default)]
+    info: BTreeMap<Spanned<String>, Name>,
+}
+
 impl Upstream {
-    /// The facts that the configuration states, which win over those that the server reveals.
-    pub fn declared(&self) -> ServerFacts {
-        let info = |key| self.info.iter().find(|it| it.0 == key).map(|it| it.1.as_str().into());
-        ServerFacts {
-            engine: info("engine"),
-            engine_version: info("version"),
-            slots: self.limits.slots.map(u64::from),
-            kv_tokens: self.limits.kv_tokens.map(u64::from),
+    /// `listen` and `admin` are the addresses of the main port and of the admin port.
+    pub(super) fn read_all(
+        tables: Vec<UpstreamTable>,
+        flags: &Flags,
+        [listen, admin]: [SocketAddr; 2],
+        document: &Document<'_>,
+        warnings: &mut Vec<Error>,
+    ) -> Result<Vec<Self>, Error> {
+        let mut all: Vec<Self> = Vec::new();
+        let stated_discover: Vec<_> = tables.iter().map(|table| table.discover).collect();
+        for table in tables {
+            let location = document.locate(&table.name);
+            let is_admin =
+                |port: &&Spanned<Address>| port.get_ref().0 == admin && admin.port() != 0;
+            if let Some(port) = table.listen.as_ref().filter(is_admin) {
+                return Err(document.locate(port).error("this is the admin port; choose another"));
+            }
+            let mut upstream = Self::read(table, document)?;
+            // Naming the main port is the same as naming none. Port 0 is a new port each time.
+            upstream.listen.take_if(|port| *port == listen && listen.port() != 0);
+            let name = &upstream.name;
+            if all.iter().any(|earlier| earlier.name == *name) {
+                return Err(location.error(format!("{name:?} is taken; choose another name")));
+            }
+            if let Some(earlier) = all.iter().find(|earlier| earlier.covers(&upstream)) {
+                warnings.push(location.error(values::shadowed(name, &earlier.name)));
+            }
+            all.push(upstream);
         }
+
+        apply_flags(&mut all, flags)?;
+        for (index, upstream) in all.iter_mut().enumerate() {
+            let Located { value: origin, location } = &upstream.origin;
+            if origin.is_at(upstream.listen.unwrap_or(listen)) {
+                let problem = "this is the tap's own address; name the inference server's, or change --listen";
+                return Err(location.error(problem));
+            }
+            if upstream.proxy.is_some() && !origin.is_secure {
+                let problem = "this upstream has a proxy, so its URL must start with https://";
+                return Err(location.error(problem));
+            }
+            let stated = flags.discover.or(stated_discover.get(index).copied().flatten());
+            upstream.discover = stated.unwrap_or(origin.is_local() && upstream.proxy.is_none());
+        }
+        Ok(all)
+    }
+
+    pub(super) fn read(table: UpstreamTable, document: &Document<'_>) -> Result<Self, Error> {
+        let path = |path: Option<Spanned<Name>>| path.map(|path| document.path(path));
+        let (ca_file, cert, key) =
+            (path(table.ca_file), path(table.client_cert), path(table.client_key));
+        let proxy = table.proxy.map(|proxy| document.located(proxy));
+        let files = [&ca_file, &cert, &key].into_iter().flatten().map(|file| &file.location);
+        if let Some(location) = files.chain(proxy.as_ref().map(|proxy| &proxy.location)).next()
+            && !table.url.get_ref().is_secure
+        {
+            return Err(location.error("it needs a url that starts with https://"));
+        }
+        let identity = match (cert, key) {
+            (Some(cert), Some(key)) => Some(Identity { cert, key }),
+            (Some(cert), None) => return Err(cert.location.error("add its client_key")),
+            (None, Some(key)) => return Err(key.location.error("add its client_cert")),
+            (None, None) => None,
+        };
+        let mut info = Vec::new();
+        for (key, Name(value)) in table.info {
+            values::label_name(key.get_ref(), &["upstream"])
+                .map_err(|problem| document.locate(&key).error(problem))?;
+            info.push((key.into_inner(), value));
+        }
+        let defaults = Self::new(&table.name.get_ref().0, document.located(table.url));
+        Ok(Self {
+            listen: table.listen.map(|address| address.get_ref().0),
+            host: table.host.map(Patterns::from),
+            path_prefix: table.path_prefix.map(|PathPrefix(prefix)| prefix),
+            preserve_host: table.preserve_host,
+            forwarded_for: table.forwarded_for,
+            proxy: proxy.map(|proxy| proxy.value.0),
+            ca_file,
+            identity,
+            http2: table.http2,
+            http2_ping: table.http2_ping.map_or(defaults.http2_ping, Into::into),
+            connect_timeout: table.connect_timeout.map_or(defaults.connect_timeout, Into::into),
+            head_timeout: table.head_timeout.and_then(Into::into),
+            silence_timeout: table.silence_timeout.and_then(Into::into),
+            accelerators: table.accelerators.map(|Accelerators(count)| count),
+            cost_per_hour: table.cost_per_hour.map(|Cost(cost)| cost),
+            limits: ReplicaLimits {
+                slots: table.slots.map(|Count(count)| count),
+                kv_tokens: table.kv_tokens.map(|Count(count)| count),
+            },
+            info,
+            ..defaults
+        })
     }
 
     pub(super) fn new(name: &str, origin: Located<Origin>) -> Self {
@@ -81,54 +202,20 @@ impl Upstream {
             accelerators: None,
             cost_per_hour: None,
             limits: ReplicaLimits::default(),
+            discover: false,
             info: Vec::new(),
         }
     }
 
-    pub(super) fn read(table: &Section<'_>) -> Result<Self, Error> {
-        let name = table.required("name", "\"default\"", values::name)?;
-        let origin = table.required("url", "\"http://127.0.0.1:8000\"", Origin::parse)?;
-        let tls_key = ["ca_file", "client_cert", "client_key", "proxy"]
-            .into_iter()
-            .find(|key| table.has(key));
-        if let Some(key) = tls_key
-            && !origin.is_secure
-        {
-            return Err(table.location(key).error("it needs a url that starts with https://"));
+    /// The facts that the configuration states, which win over those that the server reveals.
+    pub fn declared(&self) -> ServerFacts {
+        let info = |key| self.info.iter().find(|it| it.0 == key).map(|it| it.1.as_str().into());
+        ServerFacts {
+            engine: info("engine"),
+            engine_version: info("version"),
+            slots: self.limits.slots.map(u64::from),
+            kv_tokens: self.limits.kv_tokens.map(u64::from),
         }
-        let info_table = table.table("info")?;
-        let mut info = Vec::new();
-        for key in info_table.keys() {
-            values::label_name(key, &["upstream"])
-                .map_err(|problem| info_table.location(key).error(problem))?;
-            info.push((key.into(), info_table.required(key, "\"vllm\"", values::name)?));
-        }
-        let count = |key| -> Result<_, Error> {
-            Ok(table.integer(key, 1..=u32::MAX as usize)?.map(|count| count as u32))
-        };
-        let defaults = Self::new(&name, table.location("url").with_value(origin));
-        Ok(Self {
-            listen: table.text("listen", values::address)?,
-            host: table.one_or_more("host", host_pattern)?.map(Patterns),
-            path_prefix: table.text("path_prefix", path_prefix)?,
-            preserve_host: table.boolean("preserve_host")?,
-            forwarded_for: table.boolean("forwarded_for")?,
-            proxy: table.text("proxy", Origin::parse_proxy)?,
-            ca_file: table.path("ca_file")?,
-            identity: Identity::read(table, "client_cert", "client_key")?,
-            http2: table.boolean("http2")?,
-            http2_ping: table.text("http2_ping", values::limit)?.unwrap_or(defaults.http2_ping),
-            connect_timeout: table
-                .text("connect_timeout", values::limit)?
-                .unwrap_or(defaults.connect_timeout),
-            head_timeout: table.text("head_timeout", values::limit)?.flatten(),
-            silence_timeout: table.text("silence_timeout", values::limit)?.flatten(),
-            accelerators: table.number("accelerators", values::positive)?,
-            cost_per_hour: table.number("cost_per_hour", cost)?,
-            limits: ReplicaLimits { slots: count("slots")?, kv_tokens: count("kv_tokens")? },
-            info,
-            ..defaults
-        })
     }
 
     pub fn matches_path(&self, path: &str) -> bool {
@@ -143,100 +230,25 @@ impl Upstream {
         patterns.matches(&host) || without_port.is_some_and(|(name, _)| patterns.matches(name))
     }
 
-    /// Whether it matches every request that arrives on this port.
-    fn is_catch_all_on(&self, listen: Option<SocketAddr>) -> bool {
-        self.listen == listen && self.host.is_none() && self.path_prefix.is_none()
-    }
-}
-
-/// The upstreams among `earlier` that together take all that `later` matches, if they do.
-fn takers<'a>(later: &Upstream, earlier: &'a [Upstream]) -> Option<Vec<&'a Upstream>> {
-    let mut cases = shadow::Cases::new(earlier);
-    cases.split([later.listen], |upstream, &listen| upstream.listen == listen)?;
-    let path = later.path_prefix.as_deref().unwrap_or("/");
-    cases.split([path], |upstream, path| upstream.matches_path(path))?;
-    let any = Patterns(vec![WildMatch::new("*")]);
-    let others = earlier.iter().filter_map(|upstream| upstream.host.as_ref());
-    let hosts = shadow::examples(later.host.as_ref().unwrap_or(&any), others)?;
-    cases.split(hosts, |upstream, host| upstream.matches_host(host))?;
-    Some(cases.takers())
-}
-
-fn path_prefix(prefix: &str) -> Result<String, String> {
-    if !prefix.starts_with('/') {
-        return Err(format!("a path starts with a slash: \"/{}\"", prefix.escape_debug()));
-    }
-    Ok(prefix.into())
-}
-
-fn host_pattern(host: &str) -> Result<WildMatch, String> {
-    if host.contains('/') {
-        return Err("write only the host's name, such as \"llm.example\"".into());
-    }
-    values::pattern(&host.to_ascii_lowercase())
-}
-
-fn cost(cost: f64) -> Result<f64, String> {
-    if cost == 0.0 { Ok(cost) } else { values::positive(cost) }
-}
-
-/// `listen` and `admin` are the addresses of the main port and of the admin port.
-pub(super) fn read_all(
-    top: &Section<'_>,
-    flags: &Flags,
-    listen: SocketAddr,
-    admin: SocketAddr,
-    warnings: &mut Vec<String>,
-) -> Result<Vec<Upstream>, Error> {
-    let mut all: Vec<Upstream> = Vec::new();
-    for table in top.tables("upstream")? {
-        let mut upstream = Upstream::read(&table)?;
-        let name = &upstream.name;
-        if all.iter().any(|earlier| earlier.name == *name) {
-            return Err(table
-                .location("name")
-                .error(format!("{name:?} is taken; choose another name")));
-        }
-        if upstream.listen == Some(admin) && admin.port() != 0 {
-            return Err(table.location("listen").error("this is the admin port; choose another"));
-        }
-        // Naming the main port is the same as naming none. Port 0 is a new port each time.
-        if upstream.listen == Some(listen) && listen.port() != 0 {
-            upstream.listen = None;
-        }
-        if let Some(takers) = takers(&upstream, &all) {
-            let warning = shadow::warning(name, takers.iter().map(|taker| &*taker.name));
-            warnings.push(table.location("name").error(warning).into());
-        }
-        all.push(upstream);
+    /// Whether it matches every request that `later` does.
+    fn covers(&self, later: &Self) -> bool {
+        // Unlike a model, a host is always there, so `*` matches every request.
+        let is_choosy = |host: &&Patterns| host.0.iter().all(|it| it.pattern_chars() != ['*']);
+        self.listen == later.listen
+            && self.matches_path(later.path_prefix.as_deref().unwrap_or("/"))
+            && values::covers(self.host.as_ref().filter(is_choosy), later.host.as_ref())
     }
 
-    apply_flags(&mut all, flags)?;
-    for upstream in &all {
-        let Located { value: origin, location } = &upstream.origin;
-        if origin.is_at(upstream.listen.unwrap_or(listen)) {
-            let problem =
-                "this is the tap's own address; name the inference server's, or change --listen";
-            return Err(location.error(problem));
-        }
-        if upstream.proxy.is_some() && !origin.is_secure {
-            let problem = "this upstream has a proxy, so its URL must start with https://";
-            return Err(location.error(problem));
-        }
-        if origin.had_v1 {
-            let notice =
-                format!("using {origin} without /v1, since each client sends its whole path");
-            warnings.push(location.error(notice).into());
-        }
+    fn takes_all_of_main_port(&self) -> bool {
+        self.listen.is_none() && self.host.is_none() && self.path_prefix.is_none()
     }
-    Ok(all)
 }
 
 /// The flags are about the upstream named "default", or else the main port's catch-all. If there is
 /// neither, `--upstream` adds one.
 fn apply_flags(all: &mut Vec<Upstream>, flags: &Flags) -> Result<(), Error> {
     let named = all.iter().position(|upstream| &*upstream.name == "default");
-    let index = named.or_else(|| all.iter().position(|upstream| upstream.is_catch_all_on(None)));
+    let index = named.or_else(|| all.iter().position(Upstream::takes_all_of_main_port));
     let index = index.unwrap_or(all.len());
     if let Some(origin) = flags.origin()? {
         let origin = Location::flag("--upstream").with_value(origin);
@@ -254,4 +266,81 @@ fn apply_flags(all: &mut Vec<Upstream>, flags: &Flags) -> Result<(), Error> {
         return Err(Location::flag(flag).error(problem));
     }
     Ok(())
+}
+
+impl<'de> Deserialize<'de> for Origin {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        values::text(input, Self::parse)
+    }
+}
+
+struct ForwardProxy(Origin);
+
+impl<'de> Deserialize<'de> for ForwardProxy {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        values::text(input, Origin::parse_proxy).map(Self)
+    }
+}
+
+from_text!(Host, PathPrefix);
+
+struct Host(Pattern);
+
+impl FromStr for Host {
+    type Err = String;
+
+    fn from_str(host: &str) -> Result<Self, String> {
+        if host.contains('/') {
+            return Err("write only the host's name, such as \"llm.example\"".into());
+        }
+        host.to_ascii_lowercase().parse().map(Self)
+    }
+}
+
+impl From<Host> for WildMatch {
+    fn from(Host(pattern): Host) -> Self {
+        pattern.into()
+    }
+}
+
+struct PathPrefix(String);
+
+impl FromStr for PathPrefix {
+    type Err = String;
+
+    fn from_str(prefix: &str) -> Result<Self, String> {
+        if !prefix.starts_with('/') {
+            Err("a path starts with a slash, such as \"/v1\"".into())
+        } else if prefix.contains('*') {
+            Err("a prefix is no pattern; remove the *".into())
+        } else {
+            prefix.parse().map(|Name(prefix)| Self(prefix))
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "f64")]
+struct Accelerators(f64);
+
+impl TryFrom<f64> for Accelerators {
+    type Error = &'static str;
+
+    fn try_from(count: f64) -> Result<Self, Self::Error> {
+        let is_valid = count.is_finite() && count > 0.0;
+        is_valid.then_some(Self(count)).ok_or("write a number that is more than zero")
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "f64")]
+struct Cost(f64);
+
+impl TryFrom<f64> for Cost {
+    type Error = &'static str;
+
+    fn try_from(cost: f64) -> Result<Self, Self::Error> {
+        let is_valid = cost.is_finite() && cost >= 0.0;
+        is_valid.then_some(Self(cost)).ok_or("write a number that is zero or more")
+    }
 }

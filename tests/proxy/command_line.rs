@@ -36,7 +36,6 @@ async fn an_sdks_base_url_does_not_double_v1() {
     let tap = Setup::of(binary()).args(["--upstream", &format!("{}/v1/", upstream.url())]).start();
     let _client = tap.send(GET).await;
     assert_eq!(upstream.request().await.1.first_line(), "GET /v1/models HTTP/1.1");
-    tap.says("without /v1").await;
 }
 
 #[tokio::test]

@@ -1,24 +1,42 @@
 //! Tells by its name whether a header or a field holds what must never be shown.
 
 /// Whether the name of a header, a field or a claim says that it holds a credential.
-pub fn is_credential(name: &str) -> bool {
-    let name = name.to_ascii_lowercase().replace('_', "-");
-    CREDENTIAL_HEADERS.contains(&name.as_str())
-        || CREDENTIAL_ENDINGS.iter().any(|ending| name.ends_with(ending))
-        || CREDENTIAL_WORDS.iter().any(|word| name.contains(word))
+pub(super) fn is_credential(name: &str) -> bool {
+    let name: String = name.to_ascii_lowercase().matches(char::is_alphanumeric).collect();
+    let ends_with = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
+    CREDENTIAL_WORDS.iter().any(|word| name.contains(word))
+        || (ends_with(CREDENTIAL_ENDINGS) && !ends_with(HARMLESS_KEYS))
+        || (name.contains("apikey") && !ends_with(&["id", "name", "alias", "hash"]))
 }
 
-/// These headers are never shown as they are, whatever the file says.
+/// Headers that are never shown as they are, whatever the file says.
 pub(super) const CREDENTIAL_HEADERS: &[&str] =
     &["authorization", "proxy-authorization", "cookie", "x-api-key", "api-key", "x-goog-api-key"];
-const CREDENTIAL_ENDINGS: &[&str] = &["apikey", "api-key", "token"];
-const CREDENTIAL_WORDS: &[&str] = &["secret", "password", "cookie", "credential", "signature"];
+const CREDENTIAL_WORDS: &[&str] = &[
+    "authorization",
+    "authentication",
+    "bearer",
+    "cookie",
+    "credential",
+    "jwt",
+    "passphrase",
+    "passwd",
+    "password",
+    "secret",
+    "signature",
+];
+/// Among them are where AWS's load balancer puts its JWT, where a browser puts its key for a
+/// WebSocket, and Bifrost's virtual key.
+const CREDENTIAL_ENDINGS: &[&str] =
+    &["key", "token", "auth", "assertion", "oidcdata", "secwebsocketprotocol", "bfvk"];
+const HARMLESS_KEYS: &[&str] =
+    &["affinitykey", "cachekey", "idempotencykey", "partitionkey", "routingkey", "shardkey"];
 
-/// These keys hold a prompt at any depth.
+/// Keys that hold a prompt at any depth.
 pub(super) const NESTED_PROMPT_FIELDS: &[&str] =
     &["content", "input", "instructions", "prompt", "system", "system_prompt", "text"];
 
-/// These top-level keys of a request hold a prompt, or a part of one, in some API.
+/// Top-level keys of a request that hold a prompt, or a part of one, in some API.
 pub(super) const PROMPT_FIELDS: &[&str] = &[
     "chat_template",
     "content",
