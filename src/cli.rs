@@ -3,6 +3,7 @@
 mod budget;
 mod compare;
 mod demo;
+mod logs;
 mod report;
 pub(crate) mod run;
 
@@ -62,6 +63,8 @@ enum Command {
     Report(Box<view::report::ReportArgs>),
     /// Whether a server became slower, at equal load and lengths, from request logs
     Compare(Box<view::report::CompareArgs>),
+    /// The error budget of each class, customer and day, from request logs
+    Budget(Box<budget::BudgetArgs>),
     /// Print a completion script for a shell
     Completions { shell: Shell },
 }
@@ -75,7 +78,8 @@ Examples:
   tokentap --upstream http://127.0.0.1:8000 --slo-ttft 500ms --slo-tpot 50ms --request-log requests.jsonl
   tokentap check --config tokentap.toml
   tokentap report requests.jsonl --format html > report.html
-  tokentap compare old.jsonl new.jsonl --fail-above 10%";
+  tokentap compare old.jsonl new.jsonl --fail-above 10%
+  tokentap budget requests.jsonl --by tenant";
 
 /// Runs the command line of this process. Every error is one line on standard error, and exit 2.
 pub fn main() -> ExitCode {
@@ -114,6 +118,7 @@ fn dispatch(cli: Cli) -> Result<ExitCode, String> {
         }
         Some(Command::Report(args)) => view::report::run(*args),
         Some(Command::Compare(args)) => return view::report::compare(*args),
+        Some(Command::Budget(args)) => budget::run(*args),
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "tokentap", &mut script);

@@ -203,7 +203,7 @@ impl Config {
             limits: file.limits,
             shutdown: file.shutdown,
             warnings: warnings.iter().map(Error::to_string).collect(),
-            piped: source.is_piped().then(|| Arc::new(source.clone())),
+            piped: source.is_piped.then(|| Arc::new(source.clone())),
         })
     }
 

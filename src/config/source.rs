@@ -59,6 +59,8 @@ pub struct Located<T> {
 pub(super) struct Source {
     path: Option<PathBuf>,
     text: String,
+    /// Whether it came through a pipe or a descriptor, where a second read would find nothing.
+    pub(super) is_piped: bool,
 }
 
 impl Source {
@@ -73,17 +75,17 @@ impl Source {
             Location::default()
                 .error(format!("cannot read {path}: {error}; check the path of --config"))
         })?;
-        Self::new(path, &bytes)
+        Ok(Self { is_piped: is_descriptor(path) || !path.is_file(), ..Self::new(path, &bytes)? })
     }
 
     pub(super) fn built_in(text: &str) -> Self {
-        Self { path: None, text: text.into() }
+        Self { text: text.into(), ..Self::default() }
     }
 
     pub(super) fn new(path: &Path, bytes: &[u8]) -> Result<Self, Error> {
         // A byte order mark overrides UTF-8.
         let (text, encoding, had_errors) = encoding_rs::UTF_8.decode(bytes);
-        let source = Self { path: Some(path.into()), text: text.into() };
+        let source = Self { path: Some(path.into()), text: text.into(), is_piped: false };
         if bytes.len() > MAX_SIZE {
             Err(source.error("it is larger than 1 MiB; check the path of --config"))
         } else if had_errors {
@@ -92,11 +94,6 @@ impl Source {
         } else {
             Ok(source)
         }
-    }
-
-    /// Whether a second read would find nothing.
-    pub(super) fn is_piped(&self) -> bool {
-        self.path.as_deref().is_some_and(|path| is_descriptor(path) || !path.is_file())
     }
 
     pub(super) fn parse(&self) -> Result<Document<'_>, Error> {

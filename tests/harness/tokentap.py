@@ -17,8 +17,15 @@ Record = dict[str, Any]
 
 class Tap:
     def __init__(
-        self, servers: Servers, upstream: str, *flags: str, settings: str = "", name: str = "tap"
+        self,
+        servers: Servers,
+        upstream: str,
+        *flags: str,
+        settings: str = "",
+        name: str = "tap",
+        discover: bool = False,
     ):
+        """Discovery is off unless asked for, so that a test chooses what the tap knows."""
         self.servers = servers
         self.log = servers.folder / f"{name}.jsonl"
         file = servers.folder / f"{name}.toml"
@@ -27,6 +34,7 @@ class Tap:
             name,
             *(TOKENTAP, "--config", file, "--upstream", upstream, "--request-log", self.log),
             *("--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0", *flags),
+            *(() if discover else ("--discover", "false")),
         )
         self.url = servers.url(name, "listening on")
         self.admin = servers.url(name, "admin on")
