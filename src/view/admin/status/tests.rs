@@ -313,8 +313,6 @@ fn the_lists_are_bounded_and_keep_clients_text_as_text() {
     }
     let request = OpenRequest {
         request_id: Some(name.into()),
-        upstream_request_id: None,
-        trace_id: None,
         upstream: "a".into(),
         model: name.into(),
         slo: "default".into(),
@@ -329,6 +327,7 @@ fn the_lists_are_bounded_and_keep_clients_text_as_text() {
         verdict: Some(Verdict::SlowStart),
         measured_seconds: Some(Seconds(9 * SECOND)),
         limit_seconds: Some(Seconds(SECOND)),
+        ..OpenRequest::default()
     };
     fixture.open = Listing { total: 5_000, requests: vec![request; 200], unresponsive_threads: 1 };
     fixture.advance(1);
