@@ -17,10 +17,10 @@ use crate::base::budget::Budget;
 use crate::meter::record::{Cause, Fault, FinishReason};
 use crate::meter::slo::OutputSpan;
 use crate::meter::wire::{
-    Delta, Dialect, Event, Failure, Item, MAX_CHOICES, Request, ServerTimes, Usage,
+    Delta, Dialect, Event, Failure, Item, MAX_CHOICES, Request, ServerTimes, Unseen, Usage,
 };
 use choice::{Choice, FirstOutputTokens, is_with_first};
-use counts::TokenCounts;
+use counts::{Amount, TokenCounts};
 use silence::Silence;
 
 /// Holds what the events of one response add up to.
@@ -55,9 +55,13 @@ pub(super) struct Answer {
     first_answer: Option<Duration>,
     last_output: Moment,
     silence: Silence,
-    text_bytes: u64,
-    /// The part of `text_bytes` that was reasoning.
+    total: Amount,
     reasoning_bytes: u64,
+    has_media: bool,
+    /// The unseen work of which the server told by the first output.
+    unseen_at_start: Option<Unseen>,
+    /// Whether it told of any after that.
+    has_unseen_later: bool,
     called_tool: bool,
     /// Whether choices beyond [`MAX_CHOICES`] were dropped.
     overflowed: bool,
@@ -198,6 +202,11 @@ impl Answer {
             || self.first_output.is_none_or(|first| is_with_first(first, at.elapsed));
         let mut first_tokens =
             if may_count_first_output { FirstOutputTokens::of(event) } else { None };
+        if self.first_output.is_none() {
+            self.unseen_at_start = self.unseen_at_start.max(event.unseen);
+        } else {
+            self.has_unseen_later |= event.unseen.is_some();
+        }
         let mut overflowed = event.overflowed;
         for delta in event.deltas() {
             if (delta.index() as usize) < MAX_CHOICES {
@@ -255,7 +264,7 @@ impl Answer {
     /// Adds one choice's output to the timings and counts of the whole answer.
     fn add_output(&mut self, at: Moment, delta: &Delta) {
         if !self.is_counted_in_header {
-            self.counts.add_output(delta.text_bytes());
+            self.counts.add_output(Amount::of(delta));
         }
         if self.first_output.is_none() {
             self.first_output = Some(at.elapsed);
@@ -268,8 +277,9 @@ impl Answer {
         }
         self.last_output = at;
         self.called_tool |= delta.has_tool_call();
-        self.text_bytes += delta.text_bytes();
-        self.reasoning_bytes += delta.reasoning.len;
+        self.total = self.total + Amount::of(delta);
+        self.has_media |= delta.media;
+        self.reasoning_bytes += delta.reasoning.bytes();
         if let Some(Ok(transcript)) = &mut self.transcript
             && let Err(fault) = transcript.push(delta)
         {
@@ -374,6 +384,14 @@ impl Answer {
         self.first_output.map(|_| self.paused_before_output)
     }
 
+    pub(super) fn opens_with_compaction(&self) -> bool {
+        self.unseen_at_start == Some(Unseen::Compaction)
+    }
+
+    pub(super) fn longest_gap(&self) -> Duration {
+        self.silence.longest
+    }
+
     pub(super) fn first_answer(&self) -> Option<Duration> {
         self.first_answer
     }
@@ -399,7 +417,7 @@ impl Answer {
 
     /// Whether all the output was of a kind that a tokenizer cannot count, such as token ids.
     pub(super) fn is_textless(&self) -> bool {
-        self.first_output.is_some() && self.text_bytes == 0
+        self.first_output.is_some() && self.total.text.bytes == 0
     }
 
     /// The longest silence between the first output and `until`, or `None` if there was no output.
@@ -415,7 +433,7 @@ impl Answer {
     }
 
     pub(super) fn output_events(&self) -> u64 {
-        self.choices.iter().map(|choice| choice.events).sum()
+        self.total.events
     }
 
     /// The reason of the first choice that has one.

@@ -93,7 +93,7 @@ impl Ended {
         };
         let tpot = output.filter(|_| facts.streamed).map(|it| answer.tpot(it)).unwrap_or_default();
         let facts = Facts {
-            tpot: tpot.at_least,
+            tpot: tpot.judged,
             uncached_input: input
                 .map_or(facts.uncached_input, |input| input.tokens - cached.unwrap_or(0)),
             output_tokens: output.map(|output| output.tokens),
@@ -180,6 +180,7 @@ impl Ended {
             engine_version: server.engine_version,
             slots: server.slots,
             kv_tokens: server.kv_tokens,
+            purpose: facts.purpose,
         }
     }
 

@@ -27,7 +27,7 @@ pub struct OutputRecount {
     pub reasoning: u64,
     /// The tokens of the answer, of its tool calls, and of the markers around calls and reasoning.
     pub answer: u64,
-    /// Whether the markers were guessed, because the chat template does not show them.
+    /// Whether the chat template does not show how the model wrote its calls or its reasoning.
     pub is_estimate: bool,
 }
 
@@ -48,7 +48,7 @@ impl FinalCounts {
         };
         let cached = reported.and_then(|it| Some(it.cached?.min(input?.tokens)));
         let mut counts = Self { input, cached, output: None, reasoning: None };
-        let Some(output) = meter.output(streamed).filter(|_| operation.generates()) else {
+        let Some(output) = meter.output(streamed) else {
             return counts;
         };
         let is_reported = output.source == TokenSource::Usage;

@@ -10,12 +10,13 @@ use super::text::{Keep, PromptCopy};
 use super::wait::Moment;
 use crate::base::budget::Budget;
 use crate::meter::record::{
-    Cause, Count, Fault, Outcome, Phase, Progress, ServerFacts, TokenSource, Verdict,
+    Api, Cause, Count, Fault, Operation, Outcome, Phase, Progress, Purpose, ServerFacts,
+    TokenSource, Verdict,
 };
 use crate::meter::slo::{Facts, Objectives, Overrun};
 use crate::meter::wire::{
-    DecoderBudgets, FieldValue, Headers, Item, Request, RequestReader, ResponseReader, Route,
-    ServerTimes, WantedField, usage_in_headers,
+    DecoderBudgets, FieldValue, Headers, Item, Refusal, Request, RequestReader, ResponseReader,
+    Route, ServerTimes, WantedField, usage_in_headers,
 };
 
 /// Reads one request and its response as they pass, and measures them.
@@ -30,6 +31,7 @@ pub struct Meter {
     pub(super) head: Option<ResponseHead>,
     /// This is `None` before the head, after an error status, and once the body is unreadable.
     pub(super) response: Option<ResponseReader>,
+    refusal: Option<Refusal>,
     pub(super) answer: Answer,
     /// The verdict, if `progress` has found one while the request was open.
     pub(super) verdict: Option<Verdict>,
@@ -90,6 +92,7 @@ impl Meter {
             criteria: None,
             head: None,
             response: None,
+            refusal: None,
             answer: Answer::new(text_budget),
             verdict: None,
             judged_tpot_at_limit: None,
@@ -211,6 +214,7 @@ impl Meter {
     ) {
         let mut streamed = false;
         if Outcome::of_status(status).is_some() {
+            self.refusal = Some(Refusal::new(status, headers));
             self.answer.end_unanswered(at);
             self.prompt.release();
         } else {
@@ -242,11 +246,22 @@ impl Meter {
 
     pub fn response_bytes(&mut self, at: Moment, bytes: &[u8], observer: &mut impl Observer) {
         self.answer.bytes_arrived(at);
+        if let Some(refusal) = &mut self.refusal {
+            return refusal.feed(bytes);
+        }
         let (Some(response), Some(head)) = (&mut self.response, &mut self.head) else { return };
         let request = self.request.request();
         let result = response
             .feed(bytes, &mut |item: Item<'_>| self.answer.read(at, item, request, observer));
         head.streamed = response.is_streamed();
+        if self.answer.dialect.is_some_and(|dialect| dialect.api == Api::Embeddings) {
+            let classifies = response.has_labels();
+            self.request.answered_as(if classifies {
+                Operation::Classify
+            } else {
+                Operation::Embedding
+            });
+        }
         if let Err(fault) = result {
             self.stop_reading(at, fault, observer);
         }
@@ -275,6 +290,9 @@ impl Meter {
             return;
         }
         self.ending = Some((ending, at));
+        if let Some(refusal) = &mut self.refusal {
+            refusal.close();
+        }
         if let Some(response) = &mut self.response {
             let last_byte = self.answer.last_byte;
             let request = self.request.request();
@@ -308,7 +326,13 @@ impl Meter {
     /// Returns what is known by now. Once a verdict has been returned, it never changes.
     pub fn progress(&mut self, now: Moment) -> Progress {
         let now = self.no_later_than_end(now);
+        if let (Some(refusal), Some(head)) = (&mut self.refusal, self.head)
+            && now.elapsed > head.at + REFUSAL_WAIT
+        {
+            refusal.close();
+        }
         if self.verdict.is_none()
+            && !self.refusal.as_ref().is_some_and(Refusal::is_open)
             && let Some(criteria) = self.criteria
         {
             let outcome = self.reported_failure().and_then(Cause::outcome);
@@ -332,6 +356,11 @@ impl Meter {
             output_tokens: self.output(is_stream).map_or(0, |output| output.tokens),
             verdict: self.verdict,
         }
+    }
+
+    /// The longest gap between two outputs of a stream so far.
+    pub fn longest_gap(&self) -> Duration {
+        if self.phase() == Phase::Streaming { self.answer.longest_gap() } else { Duration::ZERO }
     }
 
     /// The measure that the verdict so far is about, and its limit.
@@ -361,19 +390,32 @@ impl Meter {
 
     /// The failure that the response itself reports, which holds however the exchange ends.
     pub(super) fn reported_failure(&self) -> Option<Cause> {
-        let status = self.head?.status;
-        if Outcome::of_status(status).is_some() {
-            return Some(Cause::HttpStatus(status));
+        match &self.refusal {
+            Some(refusal) => Some(Cause::HttpStatus(refusal.status())),
+            None => self.answer.failure(),
         }
-        self.answer.failure()
     }
 
-    /// The output so far, unless it would be an estimate for an operation that has none.
+    /// What the request is for, as far as the server has gone along with that.
+    pub(super) fn purpose(&self) -> Option<Purpose> {
+        let answer = &self.answer;
+        let is_whole = self.head.is_some_and(|head| !head.streamed);
+        match self.request().purpose() {
+            Some(Purpose::WarmUp) if answer.outputs().is_some() => None,
+            Some(Purpose::Background) if is_whole && self.has_finish_reason() => None,
+            // A verdict stands, even if the server says afterwards that it compacts.
+            _ if self.verdict == Some(Verdict::SlowStart) => None,
+            None => answer.opens_with_compaction().then_some(Purpose::Compaction),
+            asked => asked,
+        }
+    }
+
+    /// The output so far, unless the operation has none or only the server can count it.
     pub(super) fn output(&self, streamed: bool) -> Option<Count> {
+        let operation = self.request().operation();
         let output = self.answer.output(streamed);
-        let is_known =
-            output.source == TokenSource::Usage || self.request().operation().is_countable();
-        is_known.then_some(output)
+        let is_reported = output.source == TokenSource::Usage && output.tokens > 0;
+        (operation.generates() && (is_reported || operation.is_countable())).then_some(output)
     }
 
     /// The most output tokens that the request allows, over all its choices.
@@ -398,6 +440,7 @@ impl Meter {
         let paused = if unreadable_silence.is_some() { now.paused } else { until.paused };
         Facts {
             outcome,
+            purpose: self.purpose(),
             until: until.elapsed,
             elapsed: now.elapsed,
             stream_expected: criteria.stream_expected,
@@ -433,3 +476,6 @@ impl Meter {
         }
     }
 }
+
+/// How long a verdict waits for the body of an error that may hold another status.
+const REFUSAL_WAIT: Duration = Duration::from_secs(1);

@@ -2,7 +2,7 @@
 
 use super::ending::Ending;
 use super::open::Meter;
-use crate::meter::record::{Cause, Outcome};
+use crate::meter::record::{Cause, Outcome, Purpose};
 
 impl Meter {
     pub(super) fn outcome(&self, ending: Ending) -> (Outcome, Option<Cause>) {
@@ -46,7 +46,7 @@ impl Meter {
             Some(dialect) => dialect.needs_finish_reason,
             None => self.request().operation().generates(),
         };
-        if !answer.is_terminated() || !needs_finish_reason {
+        if !answer.is_terminated() || !needs_finish_reason || self.is_acknowledged() {
             return false;
         }
         if !self.has_finish_reason() {
@@ -62,6 +62,11 @@ impl Meter {
             && answer.has_choice_without_finish_reason()
     }
 
+    /// Whether the whole response says only that the request will run in the background.
+    fn is_acknowledged(&self) -> bool {
+        self.purpose() == Some(Purpose::Background) && self.head.is_some_and(|it| !it.streamed)
+    }
+
     /// Whether an error in the body came in place of any output and any count.
     fn was_refused_in_body(&self) -> bool {
         self.answer.failure().is_some_and(|cause| cause != Cause::BrokenOff)
@@ -73,7 +78,7 @@ impl Meter {
     /// have, and the response was readable.
     pub(super) fn has_tokens(&self, outcome: Outcome) -> bool {
         let was_accepted = match self.head {
-            Some(_) => self.is_accepted() && !self.was_refused_in_body(),
+            Some(_) => self.is_accepted() && !self.was_refused_in_body() && !self.is_acknowledged(),
             None if !self.was_sent || self.request.is_cut_short() => false,
             None => {
                 !matches!(outcome, Outcome::Unreachable | Outcome::Rejected | Outcome::ClientError)

@@ -9,7 +9,7 @@ mod progress;
 
 pub use api::Api;
 pub use cause::{Cause, Party};
-pub use enums::{Fault, FinishReason, Operation, Outcome, Phase, TokenSource, Verdict};
+pub use enums::{Fault, FinishReason, Operation, Outcome, Phase, Purpose, TokenSource, Verdict};
 pub use line::{ObjectivesSeconds, Record, Seconds, ServerFacts};
 pub use name::{MAX_RAW_NAME, name_from};
 pub use progress::{Count, Progress};

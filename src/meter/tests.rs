@@ -11,6 +11,7 @@ macro_rules! assert_logged {
     }};
 }
 
+mod agents;
 mod counts;
 mod dialects;
 mod ends;

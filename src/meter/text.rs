@@ -25,23 +25,13 @@ struct HeldBody {
     share: Share,
 }
 
-impl HeldBody {
-    fn with_capacity(budget: &Budget, length: usize) -> Result<Self, Fault> {
-        if length > MAX_TEXT {
-            return Err(Fault::TextLimit);
-        }
-        let mut share = budget.share();
-        if !share.grow_to(length) {
-            return Err(Fault::TextBudget);
-        }
-        Ok(Self { bytes: Vec::with_capacity(length), share })
-    }
-}
-
 impl PromptCopy {
-    /// If the body's `length` is known, all its memory is reserved at once.
+    /// An announced `length` reserves nothing, or clients that send no body could use up the budget.
     pub(super) fn new(budget: Option<&Budget>, length: Option<usize>) -> Self {
-        let held = budget.map(|budget| HeldBody::with_capacity(budget, length.unwrap_or(0)));
+        let held = budget.map(|budget| match length {
+            Some(length) if length > MAX_TEXT => Err(Fault::TextLimit),
+            _ => Ok(HeldBody { bytes: Vec::new(), share: budget.share() }),
+        });
         Self { keep: Keep::Everything, held }
     }
 

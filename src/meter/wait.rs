@@ -93,7 +93,7 @@ impl ClientWait {
     }
 
     pub fn moment(&self, elapsed: Duration) -> Moment {
-        let total = |wait| self.totals[wait] + self.current(wait, elapsed);
+        let total = |wait| noticeable(self.totals[wait] + self.current(wait, elapsed));
         Moment {
             elapsed,
             upload_wait: total(Wait::Upload),
@@ -103,12 +103,20 @@ impl ClientWait {
     }
 
     fn current(&self, wait: Wait, elapsed: Duration) -> Duration {
-        let length = self.since[wait].map(|since| elapsed.saturating_sub(since));
-        length.filter(|&length| length >= SHORTEST_WAIT).unwrap_or_default()
+        let length = self.since[wait].map_or(Duration::ZERO, |since| elapsed.saturating_sub(since));
+        match wait {
+            // A slow but smooth upload is made of many short waits.
+            Wait::Upload => length,
+            Wait::Read => noticeable(length),
+        }
     }
 }
 
-/// A shorter pause is not counted, because it comes from the tap's own scheduling.
+fn noticeable(wait: Duration) -> Duration {
+    if wait < SHORTEST_WAIT { Duration::ZERO } else { wait }
+}
+
+/// A shorter wait comes from the tap's own scheduling.
 const SHORTEST_WAIT: Duration = Duration::from_millis(1);
 
 #[cfg(test)]
@@ -135,6 +143,18 @@ mod tests {
         assert_eq!(now.server_time_since(Moment::default()), ms(40));
         assert_eq!(waits.stuck_for(ms(100)), ms(30));
         assert!(waits.is_waiting(Wait::Read) && !waits.is_waiting(Wait::Upload));
+    }
+
+    #[test]
+    fn the_short_waits_of_a_smooth_upload_add_up() {
+        let mut waits = ClientWait::default();
+        let us = Duration::from_micros;
+        for packet in 0..100 {
+            waits.begin(Wait::Upload, us(packet * 400));
+            waits.end(Wait::Upload, us(packet * 400 + 300));
+            let expected = if packet < 3 { 0 } else { (packet + 1) * 300 };
+            assert_eq!(waits.moment(us(packet * 400 + 300)).upload_wait, us(expected));
+        }
     }
 
     #[test]

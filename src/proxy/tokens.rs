@@ -14,6 +14,7 @@ mod tests;
 use jiff::Timestamp;
 
 pub use cache::TokenizerCache;
+pub use files::LoadError;
 
 use crate::meter::record::{Fault, Operation};
 use crate::meter::wire::Request;
@@ -32,11 +33,13 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    fn new(files: Files) -> Result<Self, String> {
+    fn new(files: Files, with_template: bool) -> Result<Self, String> {
         let settings = files.settings()?;
         Ok(Self {
             encoder: Encoder::new(files.tokenizer)?,
-            template: Template::new(settings.templates, settings.special_tokens),
+            template: with_template
+                .then(|| Template::new(settings.templates, settings.special_tokens))
+                .flatten(),
             max_length: settings.max_length,
         })
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::counts::TokenCounts;
+use super::counts::{Amount, TokenCounts};
 use crate::meter::record::FinishReason;
 use crate::meter::slo::OutputSpan;
 use crate::meter::wire::{Delta, Event};
@@ -15,8 +15,8 @@ pub(super) struct Choice {
     pub(super) outputs: Option<OutputSpan>,
     /// How many events had output for the choice.
     pub(super) events: u64,
-    /// How many of those came together with the first, and so count as one output.
-    pub(super) opening_events: u64,
+    /// The first output, with those that came together with it.
+    pub(super) opening: Amount,
     pub(super) opens_with_tool_call: bool,
     /// This is known only if the first output came with a running count.
     pub(super) first_tokens: Option<FirstOutputTokens>,
@@ -41,9 +41,9 @@ impl Choice {
             self.opens_with_tool_call = delta.has_tool_call();
         }
         self.events += 1;
-        self.counts.add_output(delta.text_bytes());
+        self.counts.add_output(Amount::of(delta));
         if is_with_first(first, at) {
-            self.opening_events += 1;
+            self.opening = self.opening + Amount::of(delta);
             if let Some(count) = running_count {
                 let in_text_before = self.first_tokens.map_or(0, |earlier| earlier.in_text);
                 let in_text = (in_text_before + count.in_text).min(count.reported);

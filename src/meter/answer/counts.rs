@@ -1,13 +1,16 @@
 //! Keeps the counts that a server reported, and estimates the output that they do not cover.
 
+use std::ops::Add;
+
 use crate::meter::record::{Count, TokenSource};
-use crate::meter::wire::Usage;
+use crate::meter::wire::{Delta, TextSize, Usage};
 
 /// Holds the token counts of one choice, or of a whole request.
 #[derive(Default)]
 pub(super) struct TokenCounts {
     pub(super) usage: Usage,
-    pub(super) uncounted: Uncounted,
+    /// The output that came after the last count.
+    pub(super) uncounted: Amount,
     /// Whether the counts came in an event of their own, right after their choice had finished.
     pub(super) is_closing_report: bool,
 }
@@ -17,13 +20,12 @@ impl TokenCounts {
     pub(super) fn report(&mut self, usage: &Usage) {
         self.usage.update(usage);
         if self.usage.output().is_some() {
-            self.uncounted = Uncounted::default();
+            self.uncounted = Amount::default();
         }
     }
 
-    pub(super) fn add_output(&mut self, bytes: u64) {
-        self.uncounted.events += 1;
-        self.uncounted.bytes += bytes;
+    pub(super) fn add_output(&mut self, output: Amount) {
+        self.uncounted = self.uncounted + output;
     }
 
     /// Whether the server's output count covers all the output so far.
@@ -48,22 +50,49 @@ pub struct ReportedInput {
     pub cached: Option<u64>,
 }
 
-/// Measures the output that came after the server's last count.
+/// The size of some output, from which its tokens can be guessed.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Uncounted {
+pub(super) struct Amount {
     pub(super) events: u64,
-    pub(super) bytes: u64,
+    pub(super) text: TextSize,
 }
 
-impl Uncounted {
+impl Amount {
+    pub(super) fn of(delta: &Delta) -> Self {
+        Self { events: 1, text: delta.text_size() }
+    }
+
+    /// Each of these measures is too low for some kind of text, so the greatest counts.
+    pub(super) fn best_guess(self) -> u64 {
+        let TextSize { bytes, words, non_ascii } = self.text;
+        self.events.max(words.max(non_ascii).into()).max(bytes.div_ceil(4))
+    }
+
+    /// Tokens seldom span words, four characters outside ASCII, or 16 bytes.
+    pub(super) fn fewest_tokens(self) -> u64 {
+        let TextSize { bytes, words, non_ascii } = self.text;
+        self.events.max(words.max(non_ascii.div_ceil(4)).into()).max(bytes.div_ceil(16))
+    }
+
     /// Adds an estimate of this output to the `reported` count.
     pub(super) fn added_to(self, reported: Option<u64>, streamed: bool) -> Count {
-        // An event counts as one token, unless the events clearly hold several. Few tokens have
-        // more than 8 bytes.
-        let is_one_token_each = streamed && self.bytes <= 8 * self.events + 16;
-        let estimate = if is_one_token_each { self.events } else { self.bytes.div_ceil(4) };
+        // Most servers send an event for each token, and few tokens have more than 8 bytes.
+        let has_short_events = streamed && self.text.bytes <= 8 * self.events + 16;
+        let estimate = match (has_short_events, streamed) {
+            (true, _) => self.fewest_tokens(),
+            (false, true) => self.best_guess(),
+            (false, false) => Self { events: 0, ..self }.best_guess(),
+        };
         let is_exact = reported.is_some() && self.events == 0;
         let source = if is_exact { TokenSource::Usage } else { TokenSource::Estimate };
         Count { tokens: reported.unwrap_or(0) + estimate, source }
+    }
+}
+
+impl Add for Amount {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { events: self.events + other.events, text: self.text + other.text }
     }
 }

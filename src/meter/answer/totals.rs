@@ -1,7 +1,7 @@
 //! Works out an answer's token totals, from whichever counts the server reported.
 
 use super::Answer;
-use super::counts::{ReportedInput, Uncounted};
+use super::counts::{Amount, ReportedInput};
 use crate::meter::record::Count;
 use crate::meter::wire::{Event, MAX_CHOICES, Request, Usage};
 
@@ -100,10 +100,7 @@ impl Answer {
             return first.output(streamed);
         }
         let reported = sum(by_choice().map(|counts| counts.usage.output()));
-        let uncounted = Uncounted {
-            events: by_choice().map(|counts| counts.uncounted.events).sum(),
-            bytes: by_choice().map(|counts| counts.uncounted.bytes).sum(),
-        };
+        let uncounted = by_choice().fold(Amount::default(), |sum, counts| sum + counts.uncounted);
         uncounted.added_to(reported, streamed)
     }
 

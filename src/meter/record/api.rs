@@ -16,6 +16,7 @@ pub enum Api {
     OpenaiRealtime,
     AnthropicMessages,
     Gemini,
+    GeminiInteractions,
     BedrockConverse,
     BedrockInvoke,
     CohereChat,

@@ -32,6 +32,16 @@ label_enums! {
         Other,
     }
 
+    /// What a request is for, where that changes how it is judged.
+    Purpose {
+        /// The server summarises the conversation first, or does only that.
+        Compaction,
+        /// The server only reads the prompt, for a later request.
+        WarmUp,
+        /// The server queues the request, and promises no time.
+        Background,
+    }
+
     /// How a request ended.
     Outcome {
         Completed,

@@ -9,7 +9,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::enums::{FinishReason, Operation, Outcome, TokenSource, Verdict};
+use super::enums::{FinishReason, Operation, Outcome, Purpose, TokenSource, Verdict};
 
 /// Holds all that is known of a metered request once it has ended.
 ///
@@ -71,7 +71,7 @@ pub struct Record {
     pub server_silence_seconds: Option<Seconds>,
     /// The longest wait for a byte while the answer could not be read.
     pub unreadable_silence_seconds: Option<Seconds>,
-    /// The lowest TPOT that fits what was seen, which the verdict goes by.
+    /// The TPOT that the verdict goes by.
     pub judged_tpot_seconds: Option<Seconds>,
     /// The time in which the tap itself did not run.
     pub paused_seconds: Option<Seconds>,
@@ -92,6 +92,8 @@ pub struct Record {
     pub engine_version: Option<Arc<str>>,
     pub slots: Option<u64>,
     pub kv_tokens: Option<u64>,
+    #[serde(default, deserialize_with = "known_word")]
+    pub purpose: Option<Purpose>,
 }
 
 /// What is configured or discovered about the server behind an upstream.

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use crate::meter::record::{Outcome, Record, Seconds, Verdict};
+use crate::meter::record::{Outcome, Purpose, Record, Seconds, Verdict};
 
 /// Holds what is needed to judge a request. Times run from the arrival of the request's head.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Facts {
     /// This is `None` while the outcome is not certain.
     pub outcome: Option<Outcome>,
+    pub purpose: Option<Purpose>,
     /// When the answer finished, failed or became unreadable. Until then it is the present.
     pub until: Duration,
     /// When the exchange ended. Until then it is the present.
@@ -21,7 +22,7 @@ pub struct Facts {
     pub head: Option<Duration>,
     /// This is `None` unless the response is a stream that has had output.
     pub outputs: Option<OutputSpan>,
-    /// The lowest TPOT that fits the final count.
+    /// The TPOT by the final count, or by the best guess at it.
     pub tpot: Option<Duration>,
     /// The lowest TPOT that fits the request's own limit on tokens.
     pub tpot_at_limit: Option<Duration>,
@@ -64,6 +65,11 @@ impl Facts {
         self.upload_wait.saturating_add(self.read_wait)
     }
 
+    /// Whether a client waits for the answer, so that its speed matters.
+    pub(super) fn is_awaited(&self) -> bool {
+        !matches!(self.purpose, Some(Purpose::WarmUp | Purpose::Background))
+    }
+
     /// All the time that is not the server's fault.
     pub(super) fn excused(&self) -> Duration {
         self.client_wait().saturating_add(self.paused)
@@ -97,6 +103,7 @@ impl From<&Record> for Facts {
         };
         Self {
             outcome: Some(record.outcome),
+            purpose: record.purpose,
             until: time(record.answer_end_seconds)
                 .or(duration.filter(|_| record.outcome == Outcome::Completed))
                 .unwrap_or(record.elapsed_seconds.0),

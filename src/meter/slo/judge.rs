@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::facts::{Facts, OutputSpan};
 use super::objectives::Objectives;
-use crate::meter::record::{Outcome, Record, Verdict};
+use crate::meter::record::{Outcome, Purpose, Record, Verdict};
 
 /// A measure that missed its objective, and the limit that held for that request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,7 +23,7 @@ impl Objectives {
         if let Some((miss, _)) = first {
             return Some(miss);
         }
-        if facts.outcome? != Outcome::Completed {
+        if facts.outcome? != Outcome::Completed || !facts.is_awaited() {
             return Some(Verdict::Excluded);
         }
         // The server missed nothing. If a slow client or the tap's own pause caused a miss, the
@@ -75,6 +75,7 @@ impl Objectives {
 
     /// Lists the misses for which the server is to blame, and when each became certain.
     fn misses(&self, facts: &Facts) -> impl Iterator<Item = (Verdict, Duration)> {
+        let is_awaited = facts.is_awaited();
         let failed = facts.outcome.is_some_and(Outcome::is_failure).then_some(facts.until);
         [
             (Verdict::SlowStart, self.slow_start(facts)),
@@ -84,10 +85,15 @@ impl Objectives {
             (Verdict::SlowTotal, self.slow_total(facts)),
         ]
         .into_iter()
+        .filter(move |&(miss, _)| is_awaited || miss == Verdict::Failed)
         .filter_map(|(miss, certain_at)| Some((miss, certain_at?)))
     }
 
     fn slow_start(&self, facts: &Facts) -> Option<Duration> {
+        // A summary is written whole before any of it is sent.
+        if facts.purpose == Some(Purpose::Compaction) {
+            return None;
+        }
         let waited = match facts.outputs {
             Some(outputs) => outputs.first,
             None if facts.streamed || facts.stream_expected => facts.until,
@@ -160,7 +166,13 @@ impl Objectives {
         if !matches!(facts.outcome, Some(Outcome::Abandoned | Outcome::Cancelled)) {
             return None;
         }
-        whole_answer_overdue(self.long_wait(facts)?, facts).map(|_| facts.until)
+        let limit = self.long_wait(facts)?;
+        let missed = if facts.purpose == Some(Purpose::Compaction) && facts.outputs.is_none() {
+            missed(limit.saturating_add(facts.excused()), facts.until)
+        } else {
+            whole_answer_overdue(limit, facts)
+        };
+        missed.map(|_| facts.until)
     }
 
     fn long_wait(&self, facts: &Facts) -> Option<Duration> {

@@ -210,7 +210,7 @@ fn each_family_streams_in_chunks() {
         let chunks = [&opening, &output, &output, &last].map(chunk);
         assert_logged!(paced(INVOKE_STREAM, AWS, &chunks), {
             "outcome": "completed", "finish_reason": finish_reason, "ttft_seconds": 0.2,
-            "duration_seconds": 0.3, "tpot_seconds": 0.0125, "input_tokens": 40,
+            "duration_seconds": 0.3, "input_tokens": 40,
             "cached_input_tokens": 30, "output_tokens": 9, "output_tokens_source": "usage",
         }, opening);
         let mut stream = chunks.concat();

@@ -119,7 +119,6 @@ fn what_cannot_be_read_has_no_numbers() {
         (CHAT, "text/plain", "done"),
         (CHAT, "application/json", r#"{"answer":"Hi"}"#),
         ("/v1/responses", "application/json", r#"{"status":"queued","output":[]}"#),
-        ("/v1/embeddings", "application/octet-stream", "{\"\u{1}\u{2}"),
     ] {
         let (record, faults) =
             read_with_faults(path, "{}", &[("content-type", content_type)], body);

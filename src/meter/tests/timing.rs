@@ -80,7 +80,7 @@ fn hidden_reasoning_was_spent_before_the_first_output() {
     // A running count has it already.
     assert_logged!(record(counted(0, "a", 37)), { "tpot_seconds": 0.1 });
     assert_logged!(record(delta(0, json!({ "reasoning": "Hm".repeat(18) }))), {
-        "tpot_seconds": 0.01, "ttft_seconds": 0.1, "time_to_first_answer_seconds": 0.2,
+        "tpot_seconds": null, "ttft_seconds": 0.1, "time_to_first_answer_seconds": 0.2,
     });
 }
 

@@ -1,4 +1,4 @@
-//! TPOT is true or absent, and only a TPOT that is certainly too high is a miss.
+//! TPOT is true or absent, and a verdict goes by the best guess.
 
 use super::*;
 use crate::meter::record::Verdict::*;
@@ -71,14 +71,61 @@ fn a_summary_of_reasoning_leaves_the_start_unknown() {
     }
 }
 
+fn text(text: &str) -> String {
+    delta(0, json!({ "content": text }))
+}
+
 #[test]
-fn an_estimate_is_slow_only_if_it_is_so_at_one_token_for_each_byte() {
-    // Two events of three bytes have at most five tokens after the first.
-    for (gap, verdict) in [(250, Good), (251, SlowTokens)] {
-        let exchange = Exchange::stream().judged_by(paced(50)).tokens(2, 0, gap);
-        let record = exchange.send(gap, finish(0)).end(gap, Ending::Clean);
-        assert_eq!((record.verdict, record.tpot_seconds.unwrap().0), (verdict, ms(gap)));
+fn an_estimate_is_judged_as_the_best_guess() {
+    for (piece, tokens) in [("a", 1), (" a b c", 3), ("你好", 2), ("abcdefgh", 2)] {
+        for (gap, verdict) in [(50 * tokens, Good), (50 * tokens + 1, SlowTokens)] {
+            let exchange = Exchange::stream().judged_by(paced(50));
+            let exchange = (0..10).fold(exchange, |it, i| it.send(i * gap, text(piece)));
+            let record = exchange.send(9 * gap, finish(0)).end(9 * gap, Ending::Clean);
+            assert_eq!(record.verdict, verdict, "{piece}");
+        }
     }
+}
+
+#[test]
+fn a_block_at_the_start_is_left_out_or_leaves_no_tpot() {
+    // The second word has two tokens, which its text does not show.
+    for (word, tokens, tpot) in [(" leaf", 1, json!(0.01)), (" leaflet", 2, Value::Null)] {
+        let exchange = Exchange::stream().send(100, text(&word.repeat(256 / tokens)));
+        let exchange = exchange.send(540, text(&word.repeat(44 / tokens)));
+        assert_logged!(exchange.complete(540, 300), { "tpot_seconds": tpot }, word);
+    }
+    let slow = Exchange::stream().judged_by(paced(5)).send(100, text(&" leaf".repeat(256)));
+    assert_eq!(slow.send(540, text(&" leaf".repeat(44))).complete(540, 300).verdict, SlowTokens);
+}
+
+#[test]
+fn a_long_first_token_is_no_block() {
+    let exchange = Exchange::stream().send(0, text("Unfortunately")).send(10, text(","));
+    assert_logged!(exchange.send(20, text(" no")).complete(20, 3), { "tpot_seconds": 0.01 });
+}
+
+#[test]
+fn thinking_without_a_count_leaves_no_tpot_and_excuses_no_slow_text() {
+    let block =
+        |kind| sse(json!({ "type": "content_block_start", "content_block": { "type": kind } }));
+    let said = sse(json!({ "type": "content_block_delta", "delta": { "text": " a" } }));
+    let end = sse(json!({ "type": "message_delta", "delta": { "stop_reason": "end_turn" },
+        "usage": { "output_tokens": 20 } }));
+    for kind in ["thinking", "redacted_thinking"] {
+        let exchange =
+            Exchange::post("/v1/messages", STREAM).judged_by(paced(50)).head(0, 200, SSE);
+        let exchange = (0..5).fold(exchange.send(0, block(kind)), |it, i| it.send(i * 100, &said));
+        assert_logged!(exchange.send(400, &end).end(400, Ending::Clean), {
+            "tpot_seconds": null, "judged_tpot_seconds": 0.1, "verdict": "slow_tokens",
+        }, kind);
+    }
+}
+
+#[test]
+fn a_count_that_the_text_cannot_explain_leaves_no_tpot() {
+    let record = Exchange::stream().judged_by(paced(50)).tokens(5, 0, 100).complete(400, 401);
+    assert_logged!(record, { "tpot_seconds": null, "judged_tpot_seconds": 0.001 });
 }
 
 fn limited(request: &str) -> Exchange {

@@ -98,9 +98,7 @@ fn a_client_that_leaves_is_excluded_while_it_is_within_its_objectives() {
         ("silent", 1000, [Excluded, Stalled], |t| {
             stream(CHATTY).tokens(1, 0, 0).end(t, ClientLeft)
         }),
-        ("slow", 250, [Excluded, SlowTokens], |t| {
-            stream(CHATTY).tokens(2, 0, t).end(t, ClientLeft)
-        }),
+        ("slow", 50, [Excluded, SlowTokens], |t| stream(CHATTY).tokens(2, 0, t).end(t, ClientLeft)),
         ("e2e", 700, [Excluded, SlowTotal], |t| {
             stream(WITH_E2E).tokens(1, 0, 0).end(t, ClientLeft)
         }),

@@ -4,7 +4,7 @@ use std::mem;
 
 use smallvec::SmallVec;
 
-use super::event::{Delta, Event};
+use super::event::{Delta, Event, Unseen};
 use super::field::Field;
 use super::finish::{self, Failure};
 use super::json::{Value, Visitor};
@@ -39,6 +39,14 @@ pub struct EventBuilder {
     /// The sum of the counts that stand inside the document's choices.
     pub choice_usage: Usage,
     in_choice_usage: bool,
+    /// The counts of the [`Field::Pass`] that is being read.
+    pass: Option<Box<Usage>>,
+    /// The sum of the document's passes that were compactions.
+    pub compaction_usage: Option<Box<Usage>>,
+    /// Whether an item is a call whose arguments are its `action`.
+    pub has_action: bool,
+    /// Whether a status says that the answer is still to come.
+    pub is_pending: bool,
     /// What the document's codes say of its error, if it has one.
     error_kind: Option<Failure>,
     message: Message,
@@ -91,12 +99,13 @@ impl EventBuilder {
     /// Adds the pending text to the current choice, as if it had been read as `field`.
     pub fn assign_pending_text(&mut self, field: Field) {
         let mut pending = mem::take(&mut self.pending_text);
+        let before = self.delta.text_of(field).map(|text| text.size).unwrap_or_default();
         self.text(field, &pending.kept);
         if let Some(text) = self.delta.text_of(field) {
-            // The bytes that were not kept count toward the length too.
-            text.len += pending.len - pending.kept.len() as u64;
+            // What was not kept counts too.
+            text.size = before + pending.size;
         }
-        self.delta.media |= field == Field::Media && pending.len > 0;
+        self.delta.media |= field == Field::Media && pending.bytes() > 0;
         pending.clear();
         self.pending_text = pending;
     }
@@ -129,6 +138,7 @@ impl EventBuilder {
 
     fn read_finish_reason(&mut self, word: &[u8]) {
         let reason = finish::reason(word);
+        self.is_pending |= reason.is_none();
         if reason == Some(FinishReason::Other) && finish::is_broken_off(word) {
             self.event.failure = Some(Failure::BrokenOff);
         }
@@ -137,6 +147,26 @@ impl EventBuilder {
             (Some(known), None | Some(FinishReason::Other)) => Some(known),
             (_, reason) => reason,
         };
+    }
+
+    fn read_block_type(&mut self, name: &[u8]) {
+        match name {
+            b"thinking" | b"redacted_thinking" | b"reasoning" | b"thought" => {
+                self.event.unseen.get_or_insert(Unseen::Thinking);
+            }
+            b"compaction" => self.event.unseen = Some(Unseen::Compaction),
+            // A search has an action too, but the server carries it out.
+            b"computer_call" | b"local_shell_call" | b"shell_call" => self.has_action = true,
+            _ => {}
+        }
+    }
+
+    /// Ends a whole document that only says that a request in the background was accepted.
+    pub fn acknowledge_if_pending(&mut self) {
+        if self.response.is_background && self.is_pending && self.delta.finish.is_none() {
+            self.is_recognised = true;
+            self.event.done = true;
+        }
     }
 
     /// Whether the event ends an answer or one of its choices.
@@ -159,6 +189,7 @@ impl EventBuilder {
         self.response.last_choice = 0;
         self.response.has_had_text = false;
         self.response.has_had_deltas = false;
+        self.response.has_labels = false;
         self.clear();
     }
 
@@ -174,6 +205,10 @@ impl EventBuilder {
         self.item_index = None;
         self.choice_usage = Usage::default();
         self.in_choice_usage = false;
+        self.pass = None;
+        self.compaction_usage = None;
+        self.has_action = false;
+        self.is_pending = false;
         self.error_kind = None;
         self.message = Message::Absent;
         self.has_token_ids = false;
@@ -220,6 +255,13 @@ impl Visitor<Field> for EventBuilder {
             (Field::Tool, Value::Bool(false)) => self.text(field, b"false"),
             (Field::PartType, Value::String(name)) => {
                 self.flag = name.starts_with(b"reasoning") || name.starts_with(b"summary");
+            }
+            (Field::BlockType, Value::String(name)) => self.read_block_type(name),
+            (Field::Sealed, _) => _ = self.event.unseen.get_or_insert(Unseen::Thinking),
+            (Field::PassType, name) => self.flag = name == Value::String(b"compaction"),
+            (Field::Label, _) => self.response.has_labels = true,
+            (Field::Count(counter), _) if let Some(pass) = &mut self.pass => {
+                pass.report(counter, value.count());
             }
             (Field::Flag, Value::Bool(flag)) => self.flag = flag,
             (Field::Count(counter), _) if self.in_choice_usage => {
@@ -268,6 +310,7 @@ impl Visitor<Field> for EventBuilder {
     fn begin(&mut self, field: Field) {
         match field {
             Field::ChoiceUsage => self.in_choice_usage = true,
+            Field::Pass => self.pass = Some(Box::default()),
             Field::Message if self.response.has_had_deltas || self.delta.has_output() => {
                 self.message = Message::Repeating;
             }
@@ -284,6 +327,11 @@ impl Visitor<Field> for EventBuilder {
             Field::PendingFinal | Field::Done => self.event.done = true,
             Field::ToolName => self.in_tool_name = false,
             Field::ChoiceUsage => self.in_choice_usage = false,
+            Field::Pass => {
+                if let (Some(pass), true) = (self.pass.take(), mem::take(&mut self.flag)) {
+                    self.compaction_usage.get_or_insert_default().add(&pass);
+                }
+            }
             Field::Message if self.message == Message::Repeating => self.message = Message::Absent,
             Field::Message => self.message = Message::Held,
             Field::EchoedAnswer => {

@@ -33,6 +33,7 @@ pub(super) fn of(api: Api) -> &'static Dialect {
         Api::OpenaiRealtime => &realtime::REALTIME,
         Api::AnthropicMessages => &anthropic::MESSAGES,
         Api::Gemini => &gemini::GEMINI,
+        Api::GeminiInteractions => &gemini::INTERACTIONS,
         Api::BedrockConverse => &bedrock::CONVERSE,
         Api::BedrockInvoke => &bedrock::INVOKE,
         Api::CohereChat => &cohere::CHAT,

@@ -13,7 +13,7 @@ use super::response_state::ResponseState;
 use super::rising_index::RisingIndex;
 use super::text::TextRetention;
 use crate::base::budget::Budget;
-use crate::meter::record::Fault;
+use crate::meter::record::{Fault, Purpose};
 
 /// One thing that was found in a response's body.
 #[derive(Clone, Copy)]
@@ -82,6 +82,7 @@ impl Documents {
             let retention = TextRetention::new(text_budget.map(Budget::share), dialect.text_prefix);
             let mut builder = EventBuilder::new(retention);
             builder.response.echo = request.echo();
+            builder.response.is_background = request.purpose() == Some(Purpose::Background);
             Candidate { dialect, parser: Parser::new(&dialect.shape), builder }
         });
         let rising_index =

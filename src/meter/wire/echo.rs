@@ -27,7 +27,7 @@ impl Fingerprint {
         let Some(start) = text.kept.get(..self.hashed_len()) else { return };
         let mut found = Self::default();
         found.push(start);
-        if found.hash == self.hash && text.len >= self.len {
+        if found.hash == self.hash && text.bytes() >= self.len {
             text.remove_start(self.len);
         }
     }

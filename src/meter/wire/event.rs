@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::field::Field;
 use super::finish::Failure;
-use super::text::Text;
+use super::text::{Text, TextSize};
 use super::times::ServerTimes;
 use super::usage::Usage;
 use crate::meter::record::FinishReason;
@@ -28,6 +28,8 @@ pub struct Event {
     pub done: bool,
     /// Whether the event says that it is not the last.
     pub continues: bool,
+    /// Work of the model that the event tells of, and whose text it need not show.
+    pub unseen: Option<Unseen>,
     /// Whether choices beyond [`MAX_CHOICES`] were dropped.
     pub overflowed: bool,
     /// The first `delta_count` belong to this event. The rest are kept to reuse their buffers.
@@ -71,9 +73,17 @@ impl Event {
         self.failure = None;
         self.done = false;
         self.continues = false;
+        self.unseen = None;
         self.overflowed = false;
         self.delta_count = 0;
     }
+}
+
+/// Work whose tokens count as output, although the answer may show only a summary or nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Unseen {
+    Thinking,
+    Compaction,
 }
 
 /// What an event says about one choice.
@@ -101,20 +111,24 @@ impl Delta {
     }
 
     pub fn text_bytes(&self) -> u64 {
-        self.answer.len + self.reasoning.len + self.tool_name.len + self.tool.len
+        self.answer.bytes() + self.reasoning.bytes() + self.tool_name.bytes() + self.tool.bytes()
+    }
+
+    pub fn text_size(&self) -> TextSize {
+        self.answer.size + self.reasoning.size + self.tool_name.size + self.tool.size
     }
 
     /// Whether there is any part of a tool call.
     pub fn has_tool_call(&self) -> bool {
-        self.tool_name.len > 0 || self.tool.len > 0
+        self.tool_name.bytes() > 0 || self.tool.bytes() > 0
     }
 
     pub fn has_answer(&self) -> bool {
-        self.answer.len > 0 || self.has_tool_call() || self.media
+        self.answer.bytes() > 0 || self.has_tool_call() || self.media
     }
 
     pub fn has_output(&self) -> bool {
-        self.has_answer() || self.reasoning.len > 0
+        self.has_answer() || self.reasoning.bytes() > 0
     }
 
     /// The text to which a field adds, if any.

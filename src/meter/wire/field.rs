@@ -58,6 +58,15 @@ pub enum Field {
     Part,
     /// The name of a `Part`'s type, which sets its `Flag` if it is a kind of reasoning.
     PartType,
+    /// The type of a block, an item or a step of the output.
+    BlockType,
+    /// Reasoning that is encrypted, or its signature.
+    Sealed,
+    /// An object with the counts of one of the model's passes over a request.
+    Pass,
+    PassType,
+    /// The name of a class, which shows that the server classifies.
+    Label,
     /// A boolean for `Part` or for the dialect's `finish_event`.
     Flag,
     /// A number of tokens.

@@ -67,7 +67,9 @@ pub(super) fn reason(word: &[u8]) -> Option<FinishReason> {
         | b"max_output_tokens"
         | b"model_length"
         | b"model_context_window_exceeded" => FinishReason::Length,
-        b"tool_calls" | b"tool_use" | b"function_call" | b"TOOL_CALL" => FinishReason::ToolCalls,
+        b"tool_calls" | b"tool_use" | b"function_call" | b"TOOL_CALL" | b"requires_action" => {
+            FinishReason::ToolCalls
+        }
         b"content_filter"
         | b"content_filtered"
         | b"CONTENT_FILTERED"
@@ -106,6 +108,14 @@ const BROKEN_OFF: &[&str] = &[
     "malformed",
     "insufficientsystemresource",
 ];
-const OVERLOAD: &[&str] =
-    &["overload", "throttl", "ratelimit", "toomanyrequests", "serviceunavailable"];
+const OVERLOAD: &[&str] = &[
+    "overload",
+    "throttl",
+    "ratelimit",
+    "toomanyrequests",
+    "serviceunavailable",
+    "quotaexceeded",
+    "resourceexhausted",
+    "modelnotready",
+];
 const INVALID_REQUEST: &[&str] = &["invalidrequest", "badrequest", "validation"];

@@ -22,6 +22,7 @@ use streaming::Streaming;
 pub(super) struct Framer {
     framing: Framing,
     streaming: Streaming,
+    has_had_bytes: bool,
 }
 
 enum Framing {
@@ -47,14 +48,14 @@ struct AmazonStream {
 
 impl Framer {
     /// Chooses the framing by the response's `Content-Type`.
-    pub(super) fn new(headers: Headers<'_>, request: &Request) -> Result<Self, Fault> {
+    pub(super) fn new(headers: Headers<'_>, request: &Request) -> Self {
         let content_type = headers("content-type").unwrap_or_default();
-        let framer = Self::of_type(content_type, request)?;
+        let framer = Self::of_type(content_type, request);
         if !has_media_type(content_type, event_stream::MEDIA_TYPE) || !framer.reads_content() {
-            return Ok(framer);
+            return framer;
         }
         let mut inner =
-            Self::of_type(headers(amazon::INNER_CONTENT_TYPE).unwrap_or_default(), request)?;
+            Self::of_type(headers(amazon::INNER_CONTENT_TYPE).unwrap_or_default(), request);
         if !request.operation().generates() {
             // Such an answer is one document, in however many pieces it comes.
             inner.streaming.is_streamed = false;
@@ -62,11 +63,11 @@ impl Framer {
         }
         let stream =
             AmazonStream { messages: EventStream::default(), payloads: Payloads::default(), inner };
-        Ok(Self { framing: Framing::Amazon(Box::new(stream)), ..framer })
+        Self { framing: Framing::Amazon(Box::new(stream)), ..framer }
     }
 
     /// Chooses among the framings that hold no other.
-    fn of_type(content_type: &[u8], request: &Request) -> Result<Self, Fault> {
+    fn of_type(content_type: &[u8], request: &Request) -> Self {
         let is = |name: &str| has_media_type(content_type, name);
         let body = match dialect::of(request.api()).body {
             // Audio can stream as bare bytes, but tokens cannot.
@@ -92,9 +93,8 @@ impl Framer {
             (Framing::Undetected, request.always_streams())
         } else if body == Body::DocumentsOrBytes {
             (Framing::Bytes, request.always_streams())
-        } else if is("application/octet-stream") && !request.operation().generates() {
-            // These are raw vectors, whose first byte could be mistaken for that of any framing.
-            return Err(Fault::UnknownShape);
+        } else if !request.operation().generates() && VECTOR_TYPES.into_iter().any(is) {
+            (Framing::Bytes, false)
         } else {
             (Framing::Undetected, request.expects_stream())
         };
@@ -103,7 +103,7 @@ impl Framer {
             is_expected: request.expects_stream(),
             allows_bytes: body != Body::Documents,
         };
-        Ok(Self { framing, streaming })
+        Self { framing, streaming, has_had_bytes: false }
     }
 
     pub(super) fn is_streamed(&self) -> bool {
@@ -142,7 +142,10 @@ impl Framer {
             Framing::Sse(sse) => sse.feed(input, &mut |piece| piece.deliver(documents, emit)),
             Framing::Lines => lines::feed(input, documents, emit),
             Framing::Json(values) => values.feed(input, &mut self.streaming, documents, emit),
-            Framing::Bytes if !input.is_empty() => documents.emit_bytes(self.is_streamed(), emit),
+            Framing::Bytes if !input.is_empty() => {
+                self.has_had_bytes = true;
+                documents.emit_bytes(self.is_streamed(), emit);
+            }
             Framing::Amazon(_) | Framing::Bytes | Framing::Undetected | Framing::Closed => {}
         }
     }
@@ -163,7 +166,12 @@ impl Framer {
     /// Completes an answer that needs no more than a clean end of its body.
     pub(super) fn end_cleanly(&self, documents: &mut Documents, emit: &mut impl FnMut(Item<'_>)) {
         let is_complete = match self.framing {
-            Framing::Bytes => true,
+            Framing::Bytes => self.streaming.allows_bytes || self.has_had_bytes,
+            Framing::Amazon(ref stream)
+                if !stream.inner.reads_content() && !stream.inner.is_streamed() =>
+            {
+                return stream.inner.end_cleanly(documents, emit);
+            }
             Framing::Undetected | Framing::Json(_) => {
                 self.streaming.allows_bytes && documents.state() != DocumentState::Open
             }
@@ -218,3 +226,11 @@ impl AmazonStream {
         })
     }
 }
+
+/// The media types in which servers send vectors as bytes.
+const VECTOR_TYPES: [&str; 4] = [
+    "application/octet-stream",
+    "application/x-npy",
+    "application/msgpack",
+    "application/x-msgpack",
+];

@@ -44,13 +44,13 @@ impl Repeats {
         let texts =
             [&mut delta.answer, &mut delta.reasoning, &mut delta.tool_name, &mut delta.tool];
         for (latest, text) in self.0.iter_mut().zip(texts) {
-            if text.len > 0 && latest.is_none_or(|latest| place.is_new_after(latest)) {
+            if text.bytes() > 0 && latest.is_none_or(|latest| place.is_new_after(latest)) {
                 *latest = Some(place);
             } else {
                 text.clear();
             }
         }
-        if delta.tool_name.len == 0 {
+        if delta.tool_name.bytes() == 0 {
             delta.tool_names = 0;
         }
     }

@@ -12,8 +12,8 @@ pub use reader::RequestReader;
 
 use super::echo::Fingerprint;
 use super::json::{Value, Visitor};
-use super::route::{Apis, Condition, Route, StreamMode};
-use crate::meter::record::{Api, Operation, name_from};
+use super::route::{Apis, Condition, INVOKED, Route, StreamMode, TGI_OR_TEI};
+use crate::meter::record::{Api, Operation, Purpose, name_from};
 use table::Field;
 
 /// Holds what is known of a request so far.
@@ -35,6 +35,9 @@ pub struct Request {
     /// Triton's prompt, which its answer may repeat.
     text_input: Option<Fingerprint>,
     excludes_input: bool,
+    /// Whether another server is to decode.
+    is_prefill: bool,
+    purpose: Option<Purpose>,
 }
 
 /// Records which of the keys that tell the kind of a request the body has had.
@@ -46,6 +49,8 @@ struct SeenKeys {
     candidates: bool,
     /// A prompt that is not empty, or a message.
     prompt: bool,
+    /// An `input`, a message, or any other part of a conversation.
+    item: bool,
 }
 
 impl Request {
@@ -65,6 +70,8 @@ impl Request {
             keys: SeenKeys::default(),
             text_input: None,
             excludes_input: false,
+            is_prefill: false,
+            purpose: None,
         }
     }
 
@@ -76,6 +83,7 @@ impl Request {
             Condition::TgiBody => keys.inputs && (keys.parameters || self.stream.is_some()),
             Condition::Query => keys.query,
             Condition::Prompt => keys.prompt,
+            Condition::Input => keys.item,
         }
     }
 
@@ -91,7 +99,17 @@ impl Request {
     }
 
     pub fn operation(&self) -> Operation {
-        self.operation
+        match self.operation {
+            Operation::Chat | Operation::Completion if self.is_prefill => Operation::Prefill,
+            operation => operation,
+        }
+    }
+
+    /// What the request is for, if not for an answer that somebody waits to read.
+    pub fn purpose(&self) -> Option<Purpose> {
+        // Other APIs ignore these keys, or mean something else by them.
+        self.purpose
+            .filter(|_| matches!(self.api(), Api::OpenaiResponses | Api::GeminiInteractions))
     }
 
     /// The API in which the response will most likely come.
@@ -139,13 +157,21 @@ impl Request {
     /// If no prompt was found, the whole body counts.
     pub fn estimated_tokens(&self) -> u64 {
         match (self.prompt_bytes, self.token_ids) {
-            (0, 0) => self.body_bytes.div_ceil(4),
-            (bytes, ids) => bytes.div_ceil(4) + ids,
+            (0, 0) if !self.keys.item => self.body_bytes.div_ceil(4),
+            (bytes, ids) => (bytes.div_ceil(4) + ids).max(1),
         }
     }
 
     pub(super) fn apis(&self) -> Apis {
-        self.route.apis(self.operation())
+        if self.may_be_for_tei() { TGI_OR_TEI } else { self.route.apis(self.operation) }
+    }
+
+    /// TEI takes the same `inputs` on the same paths as TGI, so only the answer tells them apart.
+    fn may_be_for_tei(&self) -> bool {
+        self.keys.inputs
+            && self.operation == Operation::Completion
+            && self.route.apis(self.operation) == INVOKED
+            && !self.expects_stream()
     }
 
     /// The prompt, if the server may repeat it before the answer.
@@ -176,6 +202,21 @@ impl Visitor<Field> for Request {
             (Field::Stream, Value::String(word)) => {
                 self.stream = Some(word.eq_ignore_ascii_case(b"true"));
             }
+            (Field::Agent, _) if self.model.is_none() && self.api() == Api::GeminiInteractions => {
+                self.value(Field::Model, value);
+            }
+            (Field::RemoteDecode, Value::Bool(true) | Value::String(b"context_only")) => {
+                self.is_prefill = true;
+            }
+            (Field::Background, Value::Bool(true)) => self.purpose = Some(Purpose::Background),
+            (Field::Generate, Value::Bool(false)) => self.purpose = Some(Purpose::WarmUp),
+            (Field::ItemType, Value::String(b"compaction_trigger")) => {
+                self.purpose.get_or_insert(Purpose::Compaction);
+            }
+            (Field::TaskType, Value::String(task)) if self.api() == Api::BedrockInvoke => {
+                let embeds = task.ends_with(b"EMBEDDING");
+                self.imply(if embeds { Operation::Embedding } else { Operation::Image });
+            }
             (Field::ExcludesInput, Value::Bool(excludes)) => self.excludes_input = excludes,
             (Field::QuotedChoices, Value::String(n)) => {
                 self.value(Field::Choices, Value::Number(n))
@@ -204,22 +245,32 @@ impl Visitor<Field> for Request {
 
     fn end(&mut self, field: Field) {
         match field {
-            Field::Prompt => self.prompts += 1,
+            Field::Prompt | Field::Conversation => self.prompts += 1,
             Field::Inputs => self.keys.inputs = true,
             Field::Parameters => self.keys.parameters = true,
-            Field::Query | Field::Candidates => {
+            Field::Query | Field::Candidates | Field::Documents => {
                 self.keys.query |= matches!(field, Field::Query);
-                self.keys.candidates |= matches!(field, Field::Candidates);
-                // Either key alone has other uses: Cohere embeds `texts`.
-                if self.keys.query && self.keys.candidates {
+                self.keys.candidates |= !matches!(field, Field::Query);
+                // Either key alone has other uses: Cohere embeds `texts`, and on Bedrock its chat
+                // has `documents` and no `messages`.
+                let is_enough =
+                    matches!(field, Field::Documents) && self.api() != Api::BedrockInvoke;
+                if is_enough || (self.keys.query && self.keys.candidates) {
                     self.imply(Operation::Rerank);
                 }
             }
             Field::Message => {
                 self.keys.prompt = true;
+                self.keys.item = true;
                 self.imply(Operation::Chat);
             }
-            Field::Implies(operation) => self.imply(operation),
+            Field::Item => self.keys.item = true,
+            // On Bedrock an `input` need not be a text to embed.
+            Field::Implies(Operation::Embedding) if self.api() == Api::BedrockInvoke => {}
+            Field::Implies(operation) => {
+                self.keys.item = true;
+                self.imply(operation);
+            }
             _ => {}
         }
     }

@@ -7,7 +7,7 @@ use super::documents::{Documents, Item};
 use super::framing::Framer;
 use super::headers::Headers;
 use super::request::Request;
-use super::usage::Usage;
+use super::usage::{Counter, Usage};
 use crate::base::budget::Budget;
 use crate::meter::record::Fault;
 
@@ -27,7 +27,7 @@ impl ResponseReader {
         decoder_budget: &Budget,
         text_budget: Option<&Budget>,
     ) -> Result<Self, Fault> {
-        let framer = Framer::new(headers, request)?;
+        let framer = Framer::new(headers, request);
         let encoding = headers("content-encoding").filter(|_| framer.reads_content());
         Ok(Self {
             decoder: Decoder::new(encoding, InflationLimit::RESPONSE, decoder_budget)?,
@@ -86,6 +86,11 @@ impl ResponseReader {
         self.documents.response().model.as_deref()
     }
 
+    /// Whether the response has named a class, as a classifier does.
+    pub fn has_labels(&self) -> bool {
+        self.documents.response().has_labels
+    }
+
     /// Stops keeping text, once it is known that no tokenizer will count it.
     pub fn keep_no_text(&mut self) {
         self.documents.keep_no_text();
@@ -98,8 +103,16 @@ pub fn usage_in_headers(headers: Headers<'_>, request: &Request) -> Usage {
     for &api in request.apis() {
         for &(name, counter) in dialect::of(api).headers {
             let count = headers(name).and_then(|value| str::from_utf8(value).ok()?.parse().ok());
-            usage.set(counter, count);
+            usage.report(counter, count);
         }
+    }
+    // vLLM puts what would stand beside binary vectors into a header.
+    if !request.operation().generates()
+        && let Some(Ok(metadata)) =
+            headers("metadata").map(serde_json::from_slice::<serde_json::Value>)
+    {
+        let count = metadata["usage"]["prompt_tokens"].as_u64();
+        usage.report(Counter::Input, count.and_then(|count| count.try_into().ok()));
     }
     usage
 }

@@ -21,8 +21,13 @@ pub struct ResponseState {
     /// The prompt, if the server may repeat it before the answer.
     pub(super) echo: Option<Fingerprint>,
     pub(super) repeats: Repeats,
-    /// The sum of the events' counts, for a dialect whose events each count only themselves.
+    /// Whether the request asked to be run in the background.
+    pub(super) is_background: bool,
+    pub(super) has_labels: bool,
+    /// The counts so far, for a dialect that must add to them.
     pub usage_sum: Usage,
+    /// The counts of a compaction, which Anthropic's totals leave out.
+    pub compaction_usage: Option<Box<Usage>>,
     /// Each choice's previous text, for a dialect whose events may repeat it.
     pub previous_texts: Vec<Text>,
 }

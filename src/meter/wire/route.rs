@@ -9,6 +9,7 @@ use std::slice;
 use percent_encoding::percent_decode_str;
 
 pub(super) use row::{Apis, Condition, StreamMode};
+pub(super) use table::{INVOKED, TGI_OR_TEI};
 
 use super::dialect;
 use crate::meter::record::{Api, Operation, name_from};

@@ -1,33 +1,77 @@
 //! Generated text, and the limit on how much of it is kept.
 
+use std::ops::Add;
+
 use crate::base::budget::Share;
 
 /// The most bytes of one prompt or one answer that are kept for a tokenizer to count.
 pub const MAX_TEXT: usize = 1 << 20;
 
-/// A piece of generated text. Its length is always known, but only its start may have been kept.
+/// The measures of a text from which its tokens can be guessed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct TextSize {
+    pub bytes: u64,
+    pub words: u32,
+    /// How many characters lie outside ASCII.
+    pub non_ascii: u32,
+}
+
+impl Add for TextSize {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            bytes: self.bytes + other.bytes,
+            words: self.words.saturating_add(other.words),
+            non_ascii: self.non_ascii.saturating_add(other.non_ascii),
+        }
+    }
+}
+
+/// Generated text. Its size is always known, but only its start may have been kept.
 #[derive(Debug, Default)]
 pub struct Text {
-    /// The length of the whole text in bytes.
-    pub len: u64,
+    pub(super) size: TextSize,
     pub(super) kept: Vec<u8>,
+    ends_in_word: bool,
 }
 
 impl Text {
-    /// The text itself, if all of it was kept.
-    pub fn whole(&self) -> Option<&[u8]> {
-        (self.kept.len() as u64 == self.len).then_some(&self.kept)
+    pub fn bytes(&self) -> u64 {
+        self.size.bytes
     }
 
-    /// Removes the first `bytes`, which the text must have.
+    /// The text itself, if all of it was kept.
+    pub fn whole(&self) -> Option<&[u8]> {
+        (self.kept.len() as u64 == self.bytes()).then_some(&self.kept)
+    }
+
+    /// Removes the first `bytes`, which the text must have. They may not have been kept, so words
+    /// and characters are taken to be spread evenly.
     pub(super) fn remove_start(&mut self, bytes: u64) {
-        self.len -= bytes;
+        let left = self.bytes() - bytes;
+        let share = |count| (u64::from(count).saturating_mul(left) / self.bytes().max(1)) as u32;
+        let TextSize { words, non_ascii, .. } = self.size;
+        self.size = TextSize { bytes: left, words: share(words), non_ascii: share(non_ascii) };
         self.kept.drain(..self.kept.len().min(bytes as usize));
     }
 
     pub(super) fn clear(&mut self) {
-        self.len = 0;
+        self.size = TextSize::default();
         self.kept.clear();
+        self.ends_in_word = false;
+    }
+
+    fn measure(&mut self, piece: &[u8]) {
+        let (Some(&first), Some(&last)) = (piece.first(), piece.last()) else { return };
+        let mut words = u32::from(first > b' ' && !self.ends_in_word);
+        let mut non_ascii = u32::from(first >= 0xc0);
+        for (&before, &byte) in piece.iter().zip(&piece[1..]) {
+            words = words.wrapping_add(u32::from((before <= b' ') & (byte > b' ')));
+            non_ascii = non_ascii.wrapping_add(u32::from(byte >= 0xc0));
+        }
+        self.size = self.size + TextSize { bytes: piece.len() as u64, words, non_ascii };
+        self.ends_in_word = last > b' ';
     }
 }
 
@@ -50,7 +94,7 @@ impl TextRetention {
     /// Adds `piece` to the length of `text`, and keeps as much of it as is allowed.
     pub(super) fn push(&mut self, text: &mut Text, piece: &[u8]) {
         let was_whole = text.whole().is_some();
-        text.len += piece.len() as u64;
+        text.measure(piece);
         if !was_whole {
             return;
         }

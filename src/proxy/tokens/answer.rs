@@ -1,5 +1,7 @@
 //! Counts an answer, with the markers that a server strips from its reasoning and tool calls.
 
+use std::ops::Range;
+
 use jiff::Timestamp;
 use minijinja::Value;
 
@@ -27,10 +29,12 @@ pub fn count(
     if answer.reasoning.is_empty() && !answer.has_calls() {
         return Ok(OutputRecount { reasoning, answer: count(answer.text)?, is_estimate: false });
     }
-    if let Some(generated) = template.and_then(|template| answer.as_generated(template)) {
+    if let Some((generated, is_estimate)) =
+        template.and_then(|template| answer.as_generated(template))
+    {
         let end_token = u64::from(answer.has_calls());
         let rest = count(&generated)?.saturating_sub(reasoning + end_token);
-        return Ok(OutputRecount { reasoning, answer: rest, is_estimate: false });
+        return Ok(OutputRecount { reasoning, answer: rest, is_estimate });
     }
     let mut rest = count(answer.text)? + count(answer.arguments)?;
     for name in answer.names.lines() {
@@ -55,13 +59,14 @@ impl Answer<'_> {
         !self.names.is_empty() || !self.arguments.is_empty()
     }
 
-    /// Gives what the model wrote, as its template tells it, or `None` if the template cannot.
+    /// Gives what the model wrote, as its template tells it, and whether that is a guess. It is
+    /// `None` if the template cannot tell.
     /// The end token is included only after tool calls, where nothing shows where it begins.
     ///
     /// The question is a stand-in, since the markers do not depend on it and the request's own may
     /// be long, or no longer held.
-    fn as_generated(&self, template: &Template) -> Option<String> {
-        let calls = self.calls()?;
+    fn as_generated(&self, template: &Template) -> Option<(String, bool)> {
+        let (calls, written) = self.calls()?;
         let mut chat = Chat::default();
         chat.messages.push(Message::new("user", vec!["Hello".into()]));
         // With reasoning off, a template puts its empty block of reasoning into the prompt.
@@ -90,28 +95,62 @@ impl Answer<'_> {
             end += turn[end..].find(part.trim())? + part.trim().len();
         }
         if self.has_calls() {
-            return Some(turn.trim_end().into());
+            return Some(self.with_written_arguments(turn.trim_end(), &written));
         }
         // The answer may have been cut, so nothing that closes it is counted.
         let last = if self.text.is_empty() { self.reasoning } else { self.text };
-        Some(format!("{}{}", &turn[..end], &last[last.trim_end().len()..]))
+        Some((format!("{}{}", &turn[..end], &last[last.trim_end().len()..]), false))
     }
 
-    /// Gives `None` if a call was cut off, or the arguments cannot be matched with the names.
-    fn calls(&self) -> Option<Vec<Value>> {
+    /// Puts the arguments into `turn` as they came, and says whether the template had them
+    /// otherwise. The model may then have written either, since some servers print them anew.
+    fn with_written_arguments(&self, mut turn: &str, written: &[&str]) -> (String, bool) {
+        let mut generated = String::with_capacity(turn.len());
+        let mut differs = false;
+        for (name, &arguments) in self.names.lines().zip(written) {
+            let Some(printed) = printed_arguments(turn, name, arguments) else {
+                return (generated + turn, true);
+            };
+            differs |= turn[printed.clone()] != *arguments;
+            generated.extend([&turn[..printed.start], arguments]);
+            turn = &turn[printed.end..];
+        }
+        (generated + turn, differs)
+    }
+
+    /// Gives the calls and the text of their arguments. It is `None` if a call was cut off, or the
+    /// arguments cannot be matched with the names.
+    fn calls(&self) -> Option<(Vec<Value>, Vec<&str>)> {
         let mut arguments = serde_json::Deserializer::from_str(self.arguments).into_iter::<Value>();
-        let mut calls = Vec::new();
+        let (mut calls, mut written) = (Vec::new(), Vec::new());
         for name in self.names.lines() {
             if calls.len() == MAX_CALLS {
                 return None;
             }
-            let arguments = arguments.next().transpose().ok()?;
-            calls.push(call(Some(CALL_ID.into()), name.into(), arguments)?);
+            let start = arguments.byte_offset();
+            let value = arguments.next().transpose().ok()?;
+            if value.is_some() {
+                written.push(self.arguments[start..arguments.byte_offset()].trim_start());
+            }
+            calls.push(call(Some(CALL_ID.into()), name.into(), value)?);
         }
-        arguments.next().is_none().then_some(calls)
+        arguments.next().is_none().then_some((calls, written))
     }
 }
 
+/// Where the JSON object that follows `name` is in `turn`, if it has the value of `arguments`.
+fn printed_arguments(turn: &str, name: &str, arguments: &str) -> Option<Range<usize>> {
+    let arguments: serde_json::Value = serde_json::from_str(arguments).ok()?;
+    // The name may also stand in the text before the call.
+    turn.match_indices(name).take(MAX_MENTIONS).find_map(|(at, _)| {
+        let start = at + turn[at..].find('{')?;
+        let mut values =
+            serde_json::Deserializer::from_str(&turn[start..]).into_iter::<serde_json::Value>();
+        (values.next()?.ok()? == arguments).then(|| start..start + values.byte_offset())
+    })
+}
+
+const MAX_MENTIONS: usize = 16;
 /// Some templates insist on an id of nine letters and digits.
 const CALL_ID: &str = "callabcde";
 /// The most calls of one choice that are rendered.

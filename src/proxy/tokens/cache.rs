@@ -7,13 +7,15 @@ use std::sync::{Arc, Weak};
 use std::{env, fs};
 
 use super::Tokenizer;
-use super::files::Files;
+use super::files::{Files, LoadError, read_text};
 
-/// The cache finds the tokenizers that are in use by the hash of their files, so that a reload does
-/// not load them again. It does not keep an unused one alive.
+/// Finds the tokenizers that are in use by the hash of their files, so that a reload does not load
+/// them again. It does not keep an unused one alive.
 #[derive(Default)]
 pub struct TokenizerCache {
     by_hash: HashMap<u64, Weak<Tokenizer>>,
+    /// What came of the files that servers have named, by their stamp. `None` marks unusable ones.
+    by_stamp: HashMap<u64, Option<Weak<Tokenizer>>>,
 }
 
 impl TokenizerCache {
@@ -22,27 +24,63 @@ impl TokenizerCache {
     /// `source` is a `tokenizer.json` or its folder, relative to `base`, or else the id of a model
     /// in the local Hugging Face cache. The error is one line that names the file and the fix.
     pub fn load(&mut self, source: &str, base: &Path) -> Result<Arc<Tokenizer>, String> {
-        let variable = |name: &str| env::var_os(name).filter(|v| !v.is_empty()).map(PathBuf::from);
-        let tokenizer = locate(source, base, &variable).and_then(|path| self.find_or_load(&path));
-        // Loading a tokenizer needs ten times the memory that it keeps afterwards.
-        crate::base::memory::return_free();
-        tokenizer
+        let path = locate(source, base, &variable)?;
+        self.find_or_load(&path, true).map_err(|error| error.to_string())
     }
 
-    fn find_or_load(&mut self, path: &Path) -> Result<Arc<Tokenizer>, String> {
+    /// Loads the tokenizer that a server names, by an absolute path or by a model's id. Files that
+    /// have not changed are not read again, so it can be called often.
+    pub fn load_named(
+        &mut self,
+        name: &str,
+        revision: Option<&str>,
+        with_template: bool,
+    ) -> Result<Arc<Tokenizer>, LoadError> {
+        let path = locate_named(name, revision, &variable)
+            .ok_or_else(|| LoadError::NotFound(format!("{name} is not on this host")))?;
+        let stamp = self.by_stamp.hasher().hash_one((&path, with_template, Files::stamps(&path)));
+        match self.by_stamp.get(&stamp) {
+            Some(None) => return Err(LoadError::Unusable(format!("{name} is still unusable"))),
+            Some(Some(known)) if let Some(tokenizer) = known.upgrade() => return Ok(tokenizer),
+            _ => {}
+        }
+        let loaded = self.find_or_load(&path, with_template);
+        if let Ok(_) | Err(LoadError::Unusable(_)) = loaded {
+            if self.by_stamp.len() == MAX_STAMPS {
+                self.by_stamp.clear();
+            }
+            self.by_stamp.insert(stamp, loaded.as_ref().ok().map(Arc::downgrade));
+        }
+        loaded
+    }
+
+    fn find_or_load(
+        &mut self,
+        path: &Path,
+        with_template: bool,
+    ) -> Result<Arc<Tokenizer>, LoadError> {
         self.by_hash.retain(|_, tokenizer| tokenizer.strong_count() > 0);
         let files = Files::read(path)?;
-        let hash = self.by_hash.hasher().hash_one(&files);
+        let hash = self.by_hash.hasher().hash_one((&files, with_template));
         if let Some(tokenizer) = self.by_hash.get(&hash).and_then(Weak::upgrade) {
             return Ok(tokenizer);
         }
-        let tokenizer = Arc::new(Tokenizer::new(files)?);
+        let tokenizer = Tokenizer::new(files, with_template).map(Arc::new);
+        // Loading a tokenizer needs ten times the memory that it keeps afterwards.
+        crate::base::memory::return_free();
+        let tokenizer = tokenizer.map_err(LoadError::Unusable)?;
         self.by_hash.insert(hash, Arc::downgrade(&tokenizer));
         Ok(tokenizer)
     }
 }
 
-/// This looks up an environment variable. Tests pass their own.
+const MAX_STAMPS: usize = 1024;
+
+fn variable(name: &str) -> Option<PathBuf> {
+    env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+/// Looks up an environment variable. Tests pass their own.
 type GetVariable<'a> = &'a dyn Fn(&str) -> Option<PathBuf>;
 
 /// Finds the `tokenizer.json`. It does not resolve symbolic links, because in the Hugging Face
@@ -56,7 +94,7 @@ fn locate(source: &str, base: &Path, variable: GetVariable<'_>) -> Result<PathBu
         Ok(found) if found.is_dir() => path,
         Ok(_) => return Ok(path),
         Err(error) => match hub_cache(variable) {
-            Some(cache) if is_model_id(source) => revision_folder(&cache, source).ok_or_else(|| {
+            Some(cache) if is_model_id(source) => revision_folder(&cache, source, None).ok_or_else(|| {
                 format!(
                     "{} does not exist, and {source} is not in the Hugging Face cache {}; correct \
                      the path, or run `hf download {source} --include '*.json' --include '*.jinja'`",
@@ -68,6 +106,20 @@ fn locate(source: &str, base: &Path, variable: GetVariable<'_>) -> Result<PathBu
         },
     };
     Ok(folder.join("tokenizer.json"))
+}
+
+/// A relative path is the server's own, and would mean another file here.
+fn locate_named(name: &str, revision: Option<&str>, variable: GetVariable<'_>) -> Option<PathBuf> {
+    let path = if Path::new(name).is_absolute() {
+        PathBuf::from(name)
+    } else if is_model_id(name) && revision.is_none_or(|it| it.split('/').all(is_model_id)) {
+        revision_folder(&hub_cache(variable)?, name, revision)?
+    } else {
+        return None;
+    };
+    // A file that a server names is its weights, unless it is JSON.
+    let is_json = path.extension().is_some_and(|extension| extension == "json");
+    Some(if is_json { path } else { path.join("tokenizer.json") }).filter(|path| path.exists())
 }
 
 fn is_model_id(source: &str) -> bool {
@@ -94,11 +146,13 @@ fn hub_cache(variable: GetVariable<'_>) -> Option<PathBuf> {
     })
 }
 
-/// The folder of the model's `main` revision, or of the only revision that was downloaded.
-fn revision_folder(cache: &Path, id: &str) -> Option<PathBuf> {
+/// The folder of a branch, a tag or a commit. Without one it is that of `main`, or of the only
+/// revision that was downloaded.
+fn revision_folder(cache: &Path, id: &str, revision: Option<&str>) -> Option<PathBuf> {
     let model = cache.join(format!("models--{}", id.replace('/', "--")));
-    if let Ok(revision) = fs::read_to_string(model.join("refs/main")) {
-        return Some(model.join("snapshots").join(revision.trim()));
+    let commit = read_text(&model.join("refs").join(revision.unwrap_or("main"))).ok();
+    if let Some(commit) = commit.as_deref().or(revision) {
+        return Some(model.join("snapshots").join(commit.trim()));
     }
     let mut snapshots = fs::read_dir(model.join("snapshots")).ok()?.flatten();
     let first = snapshots.next()?;
@@ -157,6 +211,28 @@ mod tests {
 
         fs::create_dir_all(root.join("org/name")).unwrap();
         assert_eq!(find("org/name"), Ok(root.join("org/name/tokenizer.json")));
+    }
+
+    #[test]
+    fn a_server_names_an_absolute_path_or_a_revision_in_the_cache() {
+        let root = tempfile::tempdir().unwrap();
+        let model = root.path().join("hub/models--org--name");
+        let file = |commit: &str| model.join("snapshots").join(commit).join("tokenizer.json");
+        for path in [file("a1"), file("b2"), model.join("refs/main")] {
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, "a1").unwrap();
+        }
+        let home = |name: &str| (name == "HF_HOME").then(|| root.path().into());
+        for (name, revision, expected) in [
+            ("org/name", None, Some(file("a1"))),
+            ("org/name", Some("b2"), Some(file("b2"))),
+            ("org/name", Some("c3"), None),
+            ("org/name", Some("../snapshots/b2"), None),
+            (model.join("snapshots/b2").to_str().unwrap(), None, Some(file("b2"))),
+            ("./org/name", None, None),
+        ] {
+            assert_eq!(locate_named(name, revision, &home), expected, "{name} {revision:?}");
+        }
     }
 
     #[test]

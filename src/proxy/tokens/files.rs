@@ -2,12 +2,34 @@
 
 use std::collections::BTreeMap;
 use std::hash::{Hash, Hasher};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 use std::{fs, io};
 
 use serde_json::{Map, Value};
 
-/// These are a `tokenizer.json` and the optional files beside it. The hash covers their text and
+/// Why a tokenizer was not loaded. Its text is one line that names the file and the fix.
+#[derive(Debug, thiserror::Error)]
+pub enum LoadError {
+    #[error("{0}")]
+    NotFound(String),
+    /// The system would not read a file. It may do so later.
+    #[error("{0}")]
+    Unreadable(String),
+    #[error("{0}")]
+    Unusable(String),
+}
+
+const COMPANIONS: [&str; 5] = [
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
+    "chat_template.json",
+];
+
+/// A `tokenizer.json` and the optional files beside it. The hash covers their text and
 /// not their paths.
 #[derive(Hash)]
 pub struct Files {
@@ -42,22 +64,34 @@ pub struct File {
 }
 
 impl Files {
-    pub fn read(tokenizer: &Path) -> Result<Self, String> {
-        let beside = |name| File::read(tokenizer.with_file_name(name));
+    pub fn read(tokenizer: &Path) -> Result<Self, LoadError> {
+        let main = File::read(tokenizer.into())?.ok_or_else(|| {
+            LoadError::NotFound(format!(
+                "{} does not exist; download it with the model, or make it with \
+                 `AutoTokenizer.save_pretrained` of Python's transformers",
+                tokenizer.display()
+            ))
+        })?;
+        let [config, special_tokens, template, tool_template, template_json] =
+            COMPANIONS.map(|name| File::read(tokenizer.with_file_name(name)));
         Ok(Self {
-            tokenizer: File::read(tokenizer.into())?.ok_or_else(|| {
-                format!(
-                    "{} does not exist; download it with the model, or make it with \
-                     `AutoTokenizer.save_pretrained` of Python's transformers",
-                    tokenizer.display()
-                )
-            })?,
-            config: beside("tokenizer_config.json")?,
-            special_tokens: beside("special_tokens_map.json")?,
-            template: beside("chat_template.jinja")?,
-            tool_template: beside("additional_chat_templates/tool_use.jinja")?,
-            template_json: beside("chat_template.json")?,
+            tokenizer: main,
+            config: config?,
+            special_tokens: special_tokens?,
+            template: template?,
+            tool_template: tool_template?,
+            template_json: template_json?,
         })
+    }
+
+    /// What changes when any of the files does.
+    pub fn stamps(tokenizer: &Path) -> Vec<Option<(u64, u64, SystemTime)>> {
+        let companions = COMPANIONS.map(|name| tokenizer.with_file_name(name));
+        let stamp = |path| {
+            let file = fs::metadata(path).ok()?;
+            Some((file.ino(), file.len(), file.modified().ok()?))
+        };
+        companions.into_iter().chain([tokenizer.into()]).map(stamp).collect()
     }
 
     pub fn settings(&self) -> Result<Settings, String> {
@@ -94,18 +128,25 @@ impl Files {
 
 impl File {
     /// Gives `None` if there is no such file.
-    fn read(path: PathBuf) -> Result<Option<Self>, String> {
+    fn read(path: PathBuf) -> Result<Option<Self>, LoadError> {
         match read_text(&path) {
             Ok(mut text) => {
                 text.drain(..text.len() - text.trim_start_matches('\u{feff}').len());
                 Ok(Some(Self { path, text }))
             }
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            Err(error) => Err(format!(
-                "cannot read {}: {error}; a tokenizer is a readable tokenizer.json in UTF-8, \
-                 with its companions beside it",
-                path.display()
-            )),
+            Err(error) => {
+                let kind = if error.raw_os_error().is_some() {
+                    LoadError::Unreadable
+                } else {
+                    LoadError::Unusable
+                };
+                Err(kind(format!(
+                    "cannot read {}: {error}; a tokenizer is a readable tokenizer.json in UTF-8, \
+                     with its companions beside it",
+                    path.display()
+                )))
+            }
         }
     }
 
@@ -128,7 +169,7 @@ impl File {
     }
 }
 
-fn read_text(path: &Path) -> io::Result<String> {
+pub fn read_text(path: &Path) -> io::Result<String> {
     let metadata = fs::metadata(path)?;
     if !metadata.is_file() {
         return Err(io::Error::other("it is not a regular file"));

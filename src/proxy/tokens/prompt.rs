@@ -60,9 +60,11 @@ impl Prompt {
             // Each model joins a query and a document in its own way.
             Api::Rerank => None,
             // The templates of these hosted models are not known.
-            Api::BedrockConverse | Api::BedrockInvoke | Api::CohereChat | Api::OpenaiCompaction => {
-                None
-            }
+            Api::BedrockConverse
+            | Api::BedrockInvoke
+            | Api::GeminiInteractions
+            | Api::CohereChat
+            | Api::OpenaiCompaction => None,
             // Only the server can count these.
             Api::Classify
             | Api::OpenaiRealtime

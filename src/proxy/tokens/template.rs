@@ -50,8 +50,10 @@ impl Template {
             let source = limits::insert_checks(&python::adapt(&file.text));
             if let Err(error) = environment.add_template_owned(name, source) {
                 tracing::warn!(
-                    "the chat template in {} does not compile, so chat prompts are estimated: {error}",
-                    file.path.display()
+                    "the chat template in {} does not compile, so chat prompts are estimated: {} in its line {}",
+                    file.path.display(),
+                    error.kind(),
+                    error.line().unwrap_or(1)
                 );
             }
         }

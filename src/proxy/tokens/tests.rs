@@ -46,7 +46,8 @@ fn the_markers_of_reasoning_and_calls_are_those_of_the_template() {
     let call = |arguments| json!({"function": {"name": "f", "arguments": arguments}});
     let thought = json!({"reasoning": "f?"});
     let text = json!({"content": "Hi"});
-    let one = json!({"tool_calls": [call(r#"{"x":1}"#)]});
+    let one = json!({"tool_calls": [call(r#"{"x": 1}"#)]});
+    let compact = json!({"tool_calls": [call(r#"{"x":1}"#)]});
     let two = json!({"tool_calls": [call("{}"), call("{}")]});
     let cut = json!({"tool_calls": [call(r#"{"x"#)]});
     // Each expected text has a token for each byte. `None` stands for an estimate.
@@ -59,6 +60,7 @@ fn the_markers_of_reasoning_and_calls_are_those_of_the_template() {
         (template, vec![&thought, &text, &one, &one], Some(r#"(f?)Hi[f{"x": 1}][f{"x": 1}]"#)),
         (&opens_reasoning, vec![&thought, &text], Some("f?)Hi")),
         (template, vec![&cut], None),
+        (template, vec![&one, &compact], None),
         (&template.replace("m.tool_calls", "[]"), vec![&thought, &one], None),
         (&template.replace("m.reasoning_content", "''"), vec![&thought, &text], None),
     ] {
@@ -68,6 +70,20 @@ fn the_markers_of_reasoning_and_calls_are_those_of_the_template() {
         let tokens = (!output.is_estimate).then_some(output.reasoning + output.answer);
         assert_eq!(tokens, expected.map(|text| text.len() as u64), "{answer}");
     }
+}
+
+#[test]
+fn a_call_that_the_template_spaces_otherwise_is_estimated_as_it_came() {
+    let template = "{% for m in messages %}{{ m.content }}\
+        {% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments | tojson }}\
+        {% endfor %}</s>{% endfor %}";
+    let tokenizer = Model::with_template(template).load().unwrap();
+    let arguments = r#"{"x":[1,2,3]}"#;
+    let call = json!({"tool_calls": [{"function": {"name": "f", "arguments": arguments}}]});
+    assert_eq!(
+        count(&tokenizer, CHAT, AB, &stream(&[call])).0.output,
+        Some(OutputRecount { reasoning: 0, answer: 1 + arguments.len() as u64, is_estimate: true })
+    );
 }
 
 #[test]

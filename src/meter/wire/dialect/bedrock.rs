@@ -92,6 +92,8 @@ const BLOCK: Shape<Field> = Object(&[
         "reasoningContent",
         Object(&[
             ("text", Text(Reasoning(0))),
+            ("signature", Value(Sealed)),
+            ("redactedContent", Value(Sealed)),
             ("reasoningText", Object(&[("text", Text(Reasoning(0)))])),
         ]),
     ),
@@ -131,6 +133,7 @@ const USAGE: Shape<Field> = Object(&[
     ("cache_creation_input_tokens", count(Counter::ExtraInput)),
     ("output_tokens", count(Counter::Output)),
     ("output_tokens_details", anthropic::OUTPUT_DETAILS),
+    ("iterations", anthropic::PASSES),
     ("prompt_tokens", count(Counter::Input)),
     ("prompt_tokens_details", openai::INPUT_DETAILS),
     ("completion_tokens", count(Counter::Output)),

@@ -23,6 +23,7 @@ const DOCUMENT: Shape<Field> = Object(&[
     ("embeddings", Value(Marker)),
     ("results", Value(Marker)),
     ("score", Value(Marker)),
+    ("label", Value(Label)),
     ("scores", Value(Marker)),
     ("id", Value(Id)),
     ("model", Value(Model)),

@@ -56,8 +56,14 @@ pub const MESSAGE: Keys<Field> = &[
     ("reasoning_content", Text(Reasoning(1))),
     (
         "reasoning_details",
-        Array(&Object(&[("text", Text(Reasoning(2))), ("summary", Text(Reasoning(2)))])),
+        Array(&Object(&[
+            ("text", Text(Reasoning(2))),
+            ("summary", Text(Reasoning(2))),
+            ("data", Value(Sealed)),
+            ("signature", Value(Sealed)),
+        ])),
     ),
+    ("thinking_blocks", Array(&Value(Sealed))),
     ("thinking", Either(&[Text(Reasoning(3)), Object(&[("content", Text(Reasoning(3)))])])),
     ("refusal", Text(Answer)),
     ("tool_calls", TOOL_CALLS),

@@ -47,6 +47,9 @@ const DOCUMENT: Shape<Field> = Object(&[
 ]);
 
 pub const ITEM: Shape<Field> = Object(&[
+    ("type", Value(BlockType)),
+    ("action", Raw(PendingWhole)),
+    ("actions", Raw(PendingWhole)),
     ("content", Array(&PART)),
     ("summary", Array(&Object(&[("text", Text(Reasoning(0)))]))),
     ("name", Text(ToolName)),
@@ -65,6 +68,7 @@ fn finish_event(builder: &mut EventBuilder) {
     let Some(kind) = builder.type_name.strip_prefix(b"response.") else {
         builder.is_recognised |= builder.delta.finish.is_some() || !builder.event.usage.is_empty();
         builder.is_unstreamed = true;
+        builder.acknowledge_if_pending();
         builder.close_choice();
         return;
     };
@@ -114,7 +118,12 @@ fn read_content(builder: &mut EventBuilder) -> Option<Unit> {
         b"content_part.done" | b"reasoning_part.done" | b"reasoning_summary_part.done" => {
             Some(Unit::Part)
         }
-        b"output_item.done" => Some(Unit::Item),
+        b"output_item.done" => {
+            if builder.has_action {
+                builder.assign_pending_whole(Tool);
+            }
+            Some(Unit::Item)
+        }
         _ if kind.ends_with(b".partial_image") => Some(Unit::Delta),
         _ => None,
     }

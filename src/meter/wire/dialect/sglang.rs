@@ -63,7 +63,7 @@ fn finish_event(builder: &mut EventBuilder) {
 /// one and is longer.
 fn drop_repeated_text(builder: &mut EventBuilder) {
     let index = builder.delta.index() as usize;
-    if index >= MAX_CHOICES || builder.delta.answer.len == 0 {
+    if index >= MAX_CHOICES || builder.delta.answer.bytes() == 0 {
         return;
     }
     if index >= builder.response.previous_texts.len() {
@@ -73,12 +73,12 @@ fn drop_repeated_text(builder: &mut EventBuilder) {
     let previous = &mut builder.response.previous_texts[index];
     // The same short text twice may be two equal tokens. It is a repeat if it is too long for a
     // token, or if it comes with the finish reason, since the end token adds no text.
-    let equal_is_repeat = builder.delta.finish.is_some() || text.len > PREFIX as u64;
+    let equal_is_repeat = builder.delta.finish.is_some() || text.bytes() > PREFIX as u64;
     let continues = text.kept.starts_with(&previous.kept)
-        && (text.len > previous.len || text.len == previous.len && equal_is_repeat);
-    let repeated = if continues { previous.len } else { 0 };
+        && (text.bytes() > previous.bytes() || text.bytes() == previous.bytes() && equal_is_repeat);
+    let repeated = if continues { previous.bytes() } else { 0 };
 
-    previous.len = text.len;
+    previous.size = text.size;
     text.kept[..text.kept.len().min(PREFIX)].clone_into(&mut previous.kept);
     text.remove_start(repeated);
 }

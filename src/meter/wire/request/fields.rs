@@ -1,4 +1,4 @@
-//! Picks the strings at configured paths out of a request's body, as it passes.
+//! Picks the strings and numbers at configured paths out of a request's body, as it passes.
 //!
 //! This is a JSON pass of its own, so that requests pay for it only where such paths are configured.
 
@@ -46,8 +46,8 @@ impl FieldReader {
         self.search.depth = 1;
         match piece {
             FieldPiece::Name(name) => _ = self.search.wants(name),
-            FieldPiece::Text(text) => self.search.text(Part::String, text),
-            FieldPiece::End => self.search.end(Part::String),
+            FieldPiece::Text(text) => self.search.text(Part::Scalar, text),
+            FieldPiece::End => self.search.end(Part::Scalar),
         }
     }
 
@@ -95,7 +95,12 @@ impl Visitor<Part> for Search {
         is_wanted
     }
 
-    fn value(&mut self, _: Part, _: Value<'_>) {}
+    fn value(&mut self, part: Part, value: Value<'_>) {
+        if let Value::Number(digits) = value {
+            self.text(part, digits);
+            self.end(part);
+        }
+    }
 
     fn text(&mut self, _: Part, piece: &[u8]) {
         for (field, state) in self.wanted.iter().zip(&mut self.states) {
@@ -135,13 +140,14 @@ impl Visitor<Part> for Search {
 #[derive(Clone, Copy)]
 enum Part {
     Object,
-    String,
+    Scalar,
 }
 
 /// The shape fits objects of any depth, but [`Search`] enters only those on a wanted path.
 static OBJECT: Shape<Part> = Shape::Group(Part::Object, &MEMBERS);
 static MEMBERS: [(&str, Shape<Part>); 1] = [(OTHER_KEYS, Shape::Either(&MEMBER))];
-static MEMBER: [Shape<Part>; 2] = [Shape::Text(Part::String), Shape::Group(Part::Object, &MEMBERS)];
+static MEMBER: [Shape<Part>; 3] =
+    [Shape::Text(Part::Scalar), Shape::Group(Part::Object, &MEMBERS), Shape::Value(Part::Scalar)];
 
 #[cfg(test)]
 mod tests {
@@ -175,7 +181,7 @@ mod tests {
     }
 
     #[test]
-    fn only_a_string_at_the_whole_path_counts() {
+    fn only_a_string_or_a_number_at_the_whole_path_counts() {
         for (body, user, team) in [
             (r#"{"user":"u","meta":{"team":"t"},"n":12345678}"#, Some("u"), Some("t")),
             (r#"{"meta":{"user":"no","a":{"team":"no"},"team":"t"},"team":"no"}"#, None, Some("t")),
@@ -185,7 +191,8 @@ mod tests {
                 None,
             ),
             (r#"{"meta":"no","user":{"user":"no","team":"no"},"meta.team":"no"}"#, None, None),
-            (r#"{"meta":[{"team":"no"}],"user":17}"#, None, None),
+            (r#"{"meta":[{"team":"no"}],"user":true}"#, None, None),
+            (r#"{"user":-17,"meta":{"team":0.5}}"#, Some("-17"), Some("0.5")),
             (r#"{"meta":{"team":null},"user":""}"#, None, None),
             (r#" { "us\u0065r" : "\u00e9\n" } "#, Some("é\n"), None),
             (r#"{"user":"first","user":"last"}"#, Some("last"), None),

@@ -94,6 +94,13 @@ impl RequestReader {
         self.request.route.model.get_or_insert_with(|| model.into());
     }
 
+    /// Takes the operation that the answer shows, where the request could not tell it.
+    pub fn answered_as(&mut self, operation: Operation) {
+        if self.request.may_be_for_tei() {
+            self.request.operation = operation;
+        }
+    }
+
     /// Also looks for these fields. It must be called before the body's first piece.
     pub fn look_for(&mut self, fields: Arc<[WantedField]>) {
         self.fields = Some(Box::new(FieldReader::new(fields)));

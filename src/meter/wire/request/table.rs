@@ -32,6 +32,21 @@ pub(super) enum Field {
     Candidates,
     /// One message of a chat.
     Message,
+    /// One chat of a batch, which gets choices of its own.
+    Conversation,
+    /// A part of the input, which may hold no text at all.
+    Item,
+    ItemType,
+    /// The documents of a rerank, or those that a chat may cite.
+    Documents,
+    /// Gemini's name for a model with tools of its own.
+    Agent,
+    /// What Amazon's models for images and embeddings are to do.
+    TaskType,
+    /// Whether another server is to decode.
+    RemoteDecode,
+    Background,
+    Generate,
     /// One prompt of a batch, which gets choices of its own.
     Prompt,
     TokenId,
@@ -44,17 +59,17 @@ pub(super) enum Field {
 pub(super) static DOCUMENT: Shape<Field> = Object(&[
     ("model", Shape::Value(Model)),
     ("stream", Shape::Value(Stream)),
-    ("messages", Array(&Group(Message, MESSAGE))),
+    ("messages", Array(&Either(&[CHAT_MESSAGE, List(Conversation, &CHAT_MESSAGE)]))),
     ("prompt", PROMPTS),
     ("text", Either(&[Object(&[]), PROMPTS])),
     ("input_ids", PROMPTS),
     ("token_ids", PROMPTS),
-    ("input", Either(&[Array(&INPUT_ITEM), Raw(Implies(Operation::Embedding))])),
+    ("input", Either(&[Array(&INPUT_ITEM), ITEM, Raw(Implies(Operation::Embedding))])),
     ("contents", Array(&PARTS)),
     ("content", Either(&[PARTS, Raw(Input)])),
     ("requests", Array(&Object(&[("content", PARTS)]))),
     ("systemInstruction", PARTS),
-    ("system_instruction", PARTS),
+    ("system_instruction", Either(&[PARTS, Raw(Input)])),
     ("system", CONTENT),
     ("instructions", Raw(Input)),
     ("tools", Raw(Input)),
@@ -71,7 +86,7 @@ pub(super) static DOCUMENT: Shape<Field> = Object(&[
     ("text_2", Raw(Candidates)),
     ("data_2", Raw(Candidates)),
     ("items", Raw(Candidates)),
-    ("documents", Raw(Implies(Operation::Rerank))),
+    ("documents", Raw(Documents)),
     ("n", Shape::Value(Choices)),
     ("n_cmpl", Shape::Value(Choices)),
     ("max_tokens", Shape::Value(MaxTokens)),
@@ -84,6 +99,11 @@ pub(super) static DOCUMENT: Shape<Field> = Object(&[
     ("sampling_params", Either(&[SAMPLING, Array(&SAMPLING)])),
     ("generationConfig", SAMPLING),
     ("generation_config", SAMPLING),
+    ("agent", Shape::Value(Agent)),
+    ("background", Shape::Value(Background)),
+    ("generate", Shape::Value(Generate)),
+    ("kv_transfer_params", Object(&[("do_remote_decode", Shape::Value(RemoteDecode))])),
+    ("disaggregated_params", Object(&[("request_type", Shape::Value(RemoteDecode))])),
     // These are the keys of Bedrock and of its model families.
     ("inferenceConfig", SAMPLING),
     ("textGenerationConfig", SAMPLING),
@@ -91,34 +111,55 @@ pub(super) static DOCUMENT: Shape<Field> = Object(&[
     ("max_tokens_to_sample", Shape::Value(MaxTokens)),
     ("inputText", Raw(Input)),
     ("toolConfig", Raw(Input)),
+    ("taskType", Shape::Value(TaskType)),
+    ("text_prompts", Raw(Implies(Operation::Image))),
 ]);
 
 pub(super) const FORM: &[(&str, Field)] =
     &[("model", Model), ("stream", Stream), ("n", QuotedChoices)];
 
+const CHAT_MESSAGE: Shape<Field> = Group(Message, MESSAGE);
+const ITEM: Shape<Field> = Group(Item, MESSAGE);
+
 const MESSAGE: Keys<Field> = &[
     ("content", CONTENT),
+    ("type", Shape::Value(ItemType)),
+    ("text", Raw(Input)),
     ("tool_calls", Raw(Input)),
     ("arguments", Raw(Input)),
-    ("output", Raw(Input)),
+    ("output", CONTENT),
+    // As a string, this is a generated image.
+    ("result", Array(&TEXT)),
 ];
 
-const CONTENT: Shape<Field> = Either(&[
-    Array(&Object(&[
-        ("text", Raw(Input)),
-        ("input", Raw(Input)),
-        ("content", Either(&[Array(&TEXT), Raw(Input)])),
-    ])),
-    Raw(Input),
+/// Only the keys that hold text are named, so that pictures, sound and files are left out.
+const CONTENT: Shape<Field> = Either(&[Array(&Either(&[BLOCK, Raw(Input)])), BLOCK, Raw(Input)]);
+
+const BLOCK: Shape<Field> = Object(&[
+    ("text", Raw(Input)),
+    ("input", Raw(Input)),
+    ("content", Either(&[Array(&TEXT), Raw(Input)])),
+    ("stdout", Raw(Input)),
+    ("stderr", Raw(Input)),
+    ("toolUse", Object(&[("input", Raw(Input))])),
+    (
+        "toolResult",
+        Object(&[("content", Array(&Object(&[("text", Raw(Input)), ("json", Raw(Input))])))]),
+    ),
 ]);
 
 const INPUT_ITEM: Shape<Field> =
-    Either(&[Object(MESSAGE), Array(&TOKEN_ID), Raw(Implies(Operation::Embedding)), TOKEN_ID]);
+    Either(&[ITEM, Array(&TOKEN_ID), Raw(Implies(Operation::Embedding)), TOKEN_ID]);
 const PROMPTS: Shape<Field> = Either(&[Array(&PROMPT), Raw(Prompt)]);
 const PROMPT: Shape<Field> =
     Either(&[List(Prompt, &TOKEN_ID), Raw(Prompt), Shape::Value(TopLevelTokenId)]);
 const TOKEN_ID: Shape<Field> = Shape::Value(TokenId);
-const PARTS: Shape<Field> = Object(&[("parts", Array(&TEXT))]);
+const PARTS: Shape<Field> = Group(Item, &[("parts", Array(&PART))]);
+const PART: Shape<Field> = Object(&[
+    ("text", Raw(Input)),
+    ("functionCall", Object(&[("args", Raw(Input))])),
+    ("functionResponse", Object(&[("response", Raw(Input))])),
+]);
 const TEXT: Shape<Field> = Object(&[("text", Raw(Input))]);
 
 const SAMPLING: Shape<Field> = Object(SAMPLING_KEYS);

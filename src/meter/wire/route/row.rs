@@ -26,6 +26,8 @@ pub enum Condition {
     Query,
     /// A prompt or a message. Without one, Ollama only loads or unloads a model.
     Prompt,
+    /// An `input`.
+    Input,
 }
 
 /// When the response on a path is a stream.

@@ -8,6 +8,7 @@ use crate::meter::record::Operation::{self, Chat, Completion, Embedding, Image, 
 /// The first row that matches is used.
 pub(super) static ROWS: &[Row] = &[
     row("/chat/completions", Chat, OnRequest, &[OpenaiChat]),
+    row("/chat/completions/batch", Chat, Never, &[OpenaiChat]),
     row("/v1/completions", Completion, OnRequest, &[OpenaiCompletions]),
     row("/completions", Completion, OnRequest, &[OpenaiCompletions, LlamaCpp]),
     row("/responses", Chat, OnRequest, &[OpenaiResponses]),
@@ -15,6 +16,7 @@ pub(super) static ROWS: &[Row] = &[
     row("/v1/messages", Chat, OnRequest, &[AnthropicMessages]),
     row(":streamGenerateContent", Chat, Always, &[Gemini]),
     row(":generateContent", Chat, Never, &[Gemini]),
+    row("/interactions", Chat, OnRequest, &[GeminiInteractions]).only_with(Condition::Input),
     row("/api/chat", Chat, ByDefault, &[OllamaChat, OpenaiChat]).only_with(Condition::Prompt),
     row("/api/generate", Completion, ByDefault, &[OllamaGenerate]).only_with(Condition::Prompt),
     // Triton's paths end like those of TGI and SGLang, but it ignores `stream` in the body.
@@ -52,8 +54,13 @@ pub(super) static ROWS: &[Row] = &[
     row("/model/*/invoke-with-response-stream", Completion, Always, &[BedrockInvoke])
         .or_by_body(BEDROCK_BY_BODY),
     row("/model/*/invoke", Embedding, Never, &[BedrockInvoke])
-        .or_by_body(BEDROCK_BY_BODY)
+        .or_by_body(&[(Chat, &[BedrockInvoke])])
         .only_for(|model| model.contains("embed")),
+    row("/model/*/invoke", Operation::Rerank, Never, &[BedrockInvoke])
+        .only_for(|model| model.contains("rerank")),
+    row("/model/*/invoke", Image, Never, &[BedrockInvoke]).only_for(|model| {
+        ["canvas", "image-generator", "stability."].iter().any(|it| model.contains(it))
+    }),
     row("/model/*/invoke", Completion, Never, &[BedrockInvoke]).or_by_body(BEDROCK_BY_BODY),
     // Vertex passes on the APIs of its partners.
     row("/models/*:streamRawPredict", Completion, Always, &[OpenaiCompletions])
@@ -75,8 +82,15 @@ pub(super) const LOOK_ALIKES: [&str; 2] = ["/token/encode", "/tokenizer/encode"]
 /// Only the configuration gives this API a path.
 pub(super) static OPAQUE: Row = row("", Operation::Other, OnRequest, &[Opaque]);
 
-const BEDROCK_BY_BODY: &[(Operation, Apis)] = &[(Chat, &[BedrockInvoke])];
+/// The id of a profile or of provisioned throughput does not name its model.
+const BEDROCK_BY_BODY: &[(Operation, Apis)] = &[
+    (Chat, &[BedrockInvoke]),
+    (Image, &[BedrockInvoke]),
+    (Embedding, &[BedrockInvoke]),
+    (Operation::Rerank, &[BedrockInvoke]),
+];
 const VERTEX_BY_BODY: &[(Operation, Apis)] = &[(Chat, &[AnthropicMessages, OpenaiChat])];
-const INVOKED: Apis = &[Tgi, OpenaiCompletions, Sglang];
+pub const INVOKED: Apis = &[Tgi, OpenaiCompletions, Sglang];
+pub const TGI_OR_TEI: Apis = &[Tgi, OpenaiCompletions, Sglang, Embeddings];
 const INVOKED_BY_BODY: &[(Operation, Apis)] =
     &[(Chat, &[OpenaiChat]), (Embedding, &[Embeddings]), (Operation::Rerank, &[Api::Rerank])];
