@@ -154,11 +154,7 @@ impl Objectives {
         } else {
             facts.output_limit?
         };
-        let decoding = match tokens {
-            0 | 1 => Duration::ZERO,
-            _ => self.tpot?.saturating_mul(u32::try_from(tokens - 1).ok()?),
-        };
-        Some(self.ttft_for(facts)?.saturating_add(decoding))
+        Some(self.ttft_for(facts)?.saturating_add(self.decoding_bound(tokens)?))
     }
 
     /// It is a miss if a client gives up on a whole answer after more than `ttft` plus `max_gap`.
@@ -179,15 +175,25 @@ impl Objectives {
         Some(self.ttft_for(facts)?.saturating_add(self.max_gap?))
     }
 
-    /// The bound on TTFT for an input of this request's size.
     fn ttft_for(&self, facts: &Facts) -> Option<Duration> {
-        let Some(per_1k) = self.ttft_per_1k_input_tokens else { return self.ttft };
         // Until the end, a count may still come.
-        if facts.is_uncounted && facts.outcome.is_some() {
-            return self.ttft;
-        }
-        let prefill = per_1k.saturating_mul(facts.uncached_input.try_into().unwrap_or(u32::MAX));
+        let has_no_tokens = facts.is_uncounted && facts.outcome.is_some();
+        if has_no_tokens { self.ttft } else { self.ttft_bound(facts.uncached_input) }
+    }
+
+    /// The bound on TTFT for so many tokens of input that are not cached.
+    pub fn ttft_bound(&self, uncached_input: u64) -> Option<Duration> {
+        let Some(per_1k) = self.ttft_per_1k_input_tokens else { return self.ttft };
+        let prefill = per_1k.saturating_mul(uncached_input.try_into().unwrap_or(u32::MAX));
         Some(self.ttft.unwrap_or_default().saturating_add(prefill / 1000))
+    }
+
+    /// The bound on the time from the first of so many tokens to the last.
+    pub fn decoding_bound(&self, output_tokens: u64) -> Option<Duration> {
+        match output_tokens {
+            0 | 1 => Some(Duration::ZERO),
+            tokens => Some(self.tpot?.saturating_mul(u32::try_from(tokens - 1).ok()?)),
+        }
     }
 }
 
