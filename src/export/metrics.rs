@@ -1,7 +1,7 @@
 //! Counts requests in bounded memory, and exposes the counts to Prometheus.
 //!
-//! Requests report to the `store`. A scrape takes a `snapshot` of it, `families` turns that into
-//! the typed `model`, and `encode` writes the model out.
+//! Requests report to the `store`. A scrape takes a `snapshot` of it, `families` says which samples
+//! to `collect` from that, and `encode` writes them out.
 //!
 //! One lock guards the store, so that the numbers of a scrape agree: started = ended + in flight.
 //! A request takes the lock when it starts, changes phase and ends, and the tick takes it once for
@@ -11,15 +11,21 @@ mod cardinality;
 mod collect;
 mod encode;
 mod families;
+mod histogram;
 mod ids;
 mod layout;
-mod model;
 mod period;
 mod process;
+mod protobuf;
+mod scrapers;
+mod series;
 mod snapshot;
 mod store;
 #[cfg(test)]
 mod tests;
+mod threads;
+mod upstream;
+mod window;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -30,21 +36,21 @@ use enum_map::EnumMap;
 pub use cardinality::max_series;
 pub use collect::ConnectionCounts;
 pub use encode::{Format, expose};
+pub use histogram::Histogram;
 pub use ids::public_id;
 pub use layout::{Layout, Measure};
 pub use period::{Activity, Period, Totals};
 pub use process::resident_bytes;
+pub use scrapers::Scraper;
+pub use series::RequestLabels;
 pub use snapshot::Snapshot;
-pub use store::histogram::Histogram;
-pub use store::series::RequestLabels;
-pub use store::threads::{OpenCounts, OpenRequests, TICK};
-pub use store::upstream::IncidentLabels;
+pub use threads::{OpenCounts, OpenRequests, TICK};
+pub use upstream::IncidentLabels;
 
 use crate::analysis::forecast::Forecast;
 use crate::config::Config;
 use crate::meter::record::{Fault, Outcome, Phase, Progress, Record, ServerFacts};
-use store::histogram::nanoseconds;
-use store::observations::Observations;
+use histogram::{Observations, nanoseconds};
 use store::{Counted, Store};
 
 /// All metrics of the process, which every thread shares.
@@ -53,7 +59,7 @@ pub struct Metrics {
     epoch: Instant,
     layout: Arc<Layout>,
     store: Mutex<Store>,
-    /// These are outside the store, since a fault can be counted for a chunk or during a batch.
+    /// Outside the store, since a fault can be counted for a chunk or during a batch.
     faults: EnumMap<Fault, AtomicU64>,
     /// The nanoseconds for which the process did not run.
     paused: AtomicU64,
@@ -78,53 +84,59 @@ impl Metrics {
 
     /// Counts a metered request's arrival.
     pub fn start(self: &Arc<Self>, upstream: &Arc<str>, now: Instant) -> RequestMetrics {
-        let counted = self.store().start(upstream, self.since_epoch(now));
-        RequestMetrics { metrics: self.clone(), counted, gaps: Observations::default() }
+        let (counted, others) = self.store().start(upstream, self.since_epoch(now));
+        RequestMetrics {
+            metrics: self.clone(),
+            counted,
+            in_flight_at_start: others.values().sum::<u64>() as u32,
+            waiting_at_start: others[Phase::Waiting] as u32,
+            gaps: Observations::default(),
+        }
     }
 
     /// Counts a response's head, whether or not its request is metered.
     pub fn count_response(&self, upstream: &Arc<str>, status: u16) {
-        self.store().count_response(upstream, status);
+        self.store().upstream(upstream).count_response(status);
     }
 
     /// Counts a POST that is not metered, though no route says so.
     pub fn count_unmetered_post(&self, upstream: &Arc<str>) {
-        self.store().count_unmetered_post(upstream);
+        self.store().upstream(upstream).count_unmetered_post();
     }
 
     /// Replaces an upstream's forecast, or with `None` removes it.
     pub fn set_forecast(&self, upstream: &Arc<str>, forecast: Option<Forecast>) {
         let forecast = forecast.map(Arc::new);
-        self.store().upstream_mut(upstream).forecast = forecast;
+        self.store().upstream(upstream).findings().forecast = forecast;
     }
 
     /// Sets an upstream's recent work as a share of what it can do within the target.
     pub fn set_utilization(&self, upstream: &str, utilization: Option<f64>) {
-        self.store().upstream_mut(upstream).findings.utilization = utilization;
+        self.store().upstream(upstream).findings().utilization = utilization;
     }
 
     /// Sets how many times its present load an upstream can take at least.
     pub fn set_headroom(&self, upstream: &str, headroom: Option<f64>) {
-        self.store().upstream_mut(upstream).findings.headroom = headroom;
+        self.store().upstream(upstream).findings().headroom = headroom;
     }
 
     /// The metered requests a second that arrived in the last minute.
     pub fn arrival_rate(&self, upstream: &str, now: Instant) -> f64 {
-        self.store().upstream_mut(upstream).last_minute_arrival_rate(self.since_epoch(now))
+        self.store().upstream(upstream).last_minute_arrival_rate(self.since_epoch(now))
     }
 
     /// Replaces what is configured or discovered about an upstream's server.
     pub fn set_facts(&self, upstream: &str, facts: Arc<ServerFacts>) {
-        self.store().upstream_mut(upstream).findings.facts = facts;
+        self.store().upstream(upstream).findings().facts = facts;
     }
 
     pub fn facts(&self, upstream: &str) -> Arc<ServerFacts> {
-        self.store().upstream_mut(upstream).findings.facts.clone()
+        self.store().upstream(upstream).findings().facts.clone()
     }
 
     /// Replaces an upstream's present incident, or with `None` ends it.
     pub fn set_incident(&self, upstream: &str, incident: Option<IncidentLabels>) {
-        self.store().upstream_mut(upstream).findings.incident = incident;
+        self.store().upstream(upstream).findings().incident = incident;
     }
 
     pub fn count_fault(&self, fault: Fault) {
@@ -162,9 +174,18 @@ impl Metrics {
     }
 
     pub fn snapshot(&self, now: Instant) -> Snapshot {
+        self.snapshot_for(None, now)
+    }
+
+    /// A snapshot in which the counts that began since this scraper's last visit are still zero.
+    pub fn scrape(&self, scraper: &Scraper, now: Instant) -> Snapshot {
+        self.snapshot_for(Some(scraper), now)
+    }
+
+    fn snapshot_for(&self, scraper: Option<&Scraper>, now: Instant) -> Snapshot {
         let faults = EnumMap::from_fn(|fault| self.faults[fault].load(Relaxed));
         let paused = Duration::from_nanos(self.paused.load(Relaxed));
-        self.store().snapshot(self.since_epoch(now), faults, paused)
+        self.store().snapshot(scraper, self.since_epoch(now), faults, paused)
     }
 
     fn store(&self) -> MutexGuard<'_, Store> {
@@ -176,7 +197,7 @@ impl Metrics {
     }
 }
 
-/// A batch holds the store's lock, so that a tick takes it once for many requests.
+/// Holds the store's lock, so that a tick takes it once for many requests.
 ///
 /// While it exists, its thread may count faults and gaps. Any other use of the metrics takes the
 /// lock again and deadlocks, and that includes dropping a [`RequestMetrics`].
@@ -211,6 +232,8 @@ impl Batch<'_> {
 pub struct RequestMetrics {
     metrics: Arc<Metrics>,
     counted: Counted,
+    in_flight_at_start: u32,
+    waiting_at_start: u32,
     /// The gaps between outputs since the last tick. They wait here so that a chunk takes no lock.
     gaps: Observations,
 }
@@ -222,12 +245,12 @@ impl RequestMetrics {
 
     /// How many other requests the upstream had open when this one arrived.
     pub fn in_flight_at_start(&self) -> u64 {
-        self.counted.in_flight_at_start.into()
+        self.in_flight_at_start.into()
     }
 
     /// How many of those were streams with no output yet.
     pub fn waiting_at_start(&self) -> u64 {
-        self.counted.waiting_at_start.into()
+        self.waiting_at_start.into()
     }
 
     /// Notes the time between two outputs.
@@ -237,7 +260,7 @@ impl RequestMetrics {
 
     /// Moves the request to `phase`. It takes the lock only if the phase has changed.
     pub fn set_phase(&mut self, phase: Phase, now: Instant) {
-        if self.counted.phase.is_some_and(|current| current != phase) {
+        if self.counted.phase().is_some_and(|current| current != phase) {
             self.metrics.store().set_phase(&mut self.counted, phase, self.metrics.since_epoch(now));
         }
     }

@@ -5,38 +5,38 @@ mod documents;
 mod history;
 mod lists;
 mod status;
-mod yielding;
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
+use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::task::{Context, Poll, Waker};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
-use enum_map::EnumMap;
+use bytes::Bytes;
+use http_body_util::Full;
 use hyper::body::Incoming;
 use hyper::header::{
-    ACCEPT, ALLOW, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, HeaderValue,
+    ACCEPT, ALLOW, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, HeaderValue, USER_AGENT,
     X_CONTENT_TYPE_OPTIONS,
 };
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper::{Method, Request, Response, StatusCode};
+use hyper::{HeaderMap, Method, Request, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use jiff::Timestamp;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
 use tokio::time::{MissedTickBehavior, interval, sleep};
+use tokio_util::sync::CancellationToken;
 
 use crate::export::RecentMisses;
-use crate::export::metrics::{self, Format, Metrics};
-use crate::net::{self, Spares};
-use crate::proxy::{Lister, Listing, Proxy};
-use documents::{Documents, Latest, Reader};
+use crate::export::metrics::{self, Format, Metrics, Scraper};
+use crate::net;
+use crate::proxy::{Lister, Proxy};
+use documents::{Documents, write_politely};
 use history::History;
 use lists::ListingCache;
-use yielding::YieldingBuffer;
 
 /// The server on the admin port.
 pub struct Admin {
@@ -46,11 +46,15 @@ pub struct Admin {
     misses: RecentMisses,
     is_ready: AtomicBool,
     history: Mutex<History>,
-    spares: Mutex<Spares>,
-    documents: Documents,
-    latest_page: Latest,
-    latest_scrapes: EnumMap<Format, Latest>,
-    json_turn: tokio::sync::Mutex<()>,
+    pages: Documents<()>,
+    scrapes: Documents<Format>,
+    lists: Documents<(List, usize)>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum List {
+    Requests,
+    Misses,
 }
 
 impl Admin {
@@ -67,11 +71,9 @@ impl Admin {
             misses,
             is_ready: AtomicBool::new(true),
             history: Mutex::default(),
-            spares: Mutex::new(Spares::new(SPARES)),
-            documents: Documents::default(),
-            latest_page: Latest::default(),
-            latest_scrapes: EnumMap::default(),
-            json_turn: Default::default(),
+            pages: Documents::default(),
+            scrapes: Documents::default(),
+            lists: Documents::default(),
         })
     }
 
@@ -84,12 +86,11 @@ impl Admin {
         let mut connections = VecDeque::<JoinHandle<()>>::new();
         tokio::spawn(self.clone().tick());
         loop {
-            let accepted = listener.accept().await.ok().map(|(socket, _)| socket);
-            let Some(socket) = accepted.or_else(|| self.accept_with_spare(&listener)) else {
+            let Ok((socket, peer)) = listener.accept().await else {
                 sleep(Duration::from_millis(50)).await;
                 continue;
             };
-            connections.push_back(tokio::spawn(self.clone().connection(socket)));
+            connections.push_back(tokio::spawn(self.clone().connection(socket, peer.ip())));
             // The oldest makes room, so that idle connections cannot lock a probe out.
             connections.retain(|connection| !connection.is_finished());
             if connections.len() > MAX_CONNECTIONS
@@ -106,7 +107,6 @@ impl Admin {
         loop {
             ticks.tick().await;
             self.history().sample(&self.metrics.snapshot(Instant::now()));
-            self.documents.sweep(Instant::now());
             self.open.sweep(Instant::now());
         }
     }
@@ -115,36 +115,20 @@ impl Admin {
         self.history.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn accept_with_spare(&self, listener: &TcpListener) -> Option<TcpStream> {
-        if !self.spares().release_one() {
-            return None;
-        }
-        let accepted = listener.poll_accept(&mut Context::from_waker(Waker::noop()));
-        self.spares().refill();
-        match accepted {
-            Poll::Ready(Ok((socket, _))) => Some(socket),
-            _ => None,
-        }
-    }
-
-    fn spares(&self) -> MutexGuard<'_, Spares> {
-        self.spares.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    async fn connection(self: Arc<Self>, socket: TcpStream) {
+    async fn connection(self: Arc<Self>, socket: TcpStream, address: IpAddr) {
         net::limit_unsent(&socket);
+        let reader = &Reader { address, close: CancellationToken::new(), scraper: OnceLock::new() };
         let admin = &*self;
-        let service =
-            service_fn(
-                move |request| async move { Ok::<_, Infallible>(admin.answer(request).await) },
-            );
+        let service = service_fn(move |request| async move {
+            Ok::<_, Infallible>(admin.answer(request, reader).await)
+        });
         let mut builder = http1::Builder::new();
         builder.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(32 << 10);
-        _ = builder.serve_connection(TokioIo::new(socket), service).await;
-        self.spares().refill();
+        let served = builder.serve_connection(TokioIo::new(socket), service);
+        reader.close.run_until_cancelled(served).await;
     }
 
-    async fn answer(&self, request: Request<Incoming>) -> Response<Reader> {
+    async fn answer(&self, request: Request<Incoming>, reader: &Reader) -> Answer {
         if !matches!(*request.method(), Method::GET | Method::HEAD) {
             let mut response = plain(
                 StatusCode::METHOD_NOT_ALLOWED,
@@ -153,39 +137,17 @@ impl Admin {
             response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
             return response;
         }
-        let now = Instant::now();
         match request.uri().path() {
             "/" => {
-                let open = self.open.get(status::MAX_ROWS).await;
-                let page = self.documents.get(&self.latest_page, || self.page(&open)).await;
+                let page = self.pages.get(Some(()), &reader.close, self.page()).await;
                 respond(StatusCode::OK, "text/html; charset=utf-8", page)
             }
-            "/status.css" => respond(StatusCode::OK, "text/css", Reader::short(status::style())),
-            "/status.js" => {
-                respond(StatusCode::OK, "text/javascript", Reader::short(status::SCRIPT))
-            }
-            "/metrics" => {
-                let accept = request.headers().get_all(ACCEPT).iter().flat_map(HeaderValue::to_str);
-                let format = Format::negotiate(accept, self.metrics.layout().has_native_histograms);
-                let latest = &self.latest_scrapes[format];
-                let scrape = self.documents.get(latest, || self.scrape(format)).await;
-                respond(StatusCode::OK, format.content_type(), scrape)
-            }
-            "/api/requests" => match lists::limit(request.uri().query()) {
-                Ok(limit) => {
-                    self.json(async { lists::requests_json(&*self.open.get(limit).await, limit) })
-                        .await
-                }
-                Err(problem) => plain(StatusCode::BAD_REQUEST, problem),
-            },
-            "/api/misses" => match lists::limit(request.uri().query()) {
-                Ok(limit) => {
-                    self.json(async { lists::misses_json(&self.misses.newest_first(), limit) })
-                        .await
-                }
-                Err(problem) => plain(StatusCode::BAD_REQUEST, problem),
-            },
-            "/healthz" if self.metrics.is_responsive(now) => plain(StatusCode::OK, "ok"),
+            "/status.css" => respond(StatusCode::OK, "text/css", status::style()),
+            "/status.js" => respond(StatusCode::OK, "text/javascript", status::SCRIPT),
+            "/metrics" => self.scrape(&request, reader).await,
+            "/api/requests" => self.list(List::Requests, request.uri().query(), reader).await,
+            "/api/misses" => self.list(List::Misses, request.uri().query(), reader).await,
+            "/healthz" if self.metrics.is_responsive(Instant::now()) => plain(StatusCode::OK, "ok"),
             "/healthz" => plain(StatusCode::SERVICE_UNAVAILABLE, "A traffic thread is stuck."),
             "/readyz" if self.is_ready.load(Relaxed) => plain(StatusCode::OK, "ok"),
             "/readyz" => plain(StatusCode::SERVICE_UNAVAILABLE, "Shutting down."),
@@ -196,43 +158,79 @@ impl Admin {
         }
     }
 
-    async fn json(&self, render: impl Future<Output = Vec<u8>>) -> Response<Reader> {
-        // Readers share no document, since each has its own limit. They still take turns, so that
-        // only one document at a time waits for room.
-        let _turn = self.json_turn.lock().await;
-        let bytes = render.await;
-        let body = self.documents.get(&Latest::default(), || bytes).await;
-        respond(StatusCode::OK, "application/json", body)
-    }
-
-    fn page(&self, open: &Listing) -> String {
+    async fn page(&self) -> Vec<u8> {
+        let open = self.open.get(status::MAX_ROWS).await;
         let snapshot = self.metrics.snapshot(Instant::now());
-        status::render(&status::Sources {
+        let page = status::render(&status::Sources {
             snapshot: &snapshot,
             history: &self.history(),
             config: &self.proxy.loaded().config,
-            open,
-            misses: &self.misses.newest_first(),
+            open: &open,
+            misses: &lists::public_misses(&self.misses),
             now: Timestamp::now(),
-        })
+        });
+        page.into_bytes()
     }
 
-    fn scrape(&self, format: Format) -> Vec<u8> {
-        let snapshot = self.metrics.snapshot(Instant::now());
-        let mut out = YieldingBuffer::new();
-        let config = &self.proxy.loaded().config;
-        metrics::expose(&mut out, format, &snapshot, config, self.proxy.connections())
-            .expect("writing to memory cannot fail");
-        out.into_bytes()
+    async fn scrape(&self, request: &Request<Incoming>, reader: &Reader) -> Answer {
+        let accept = request.headers().get_all(ACCEPT).iter().flat_map(HeaderValue::to_str);
+        let format = Format::negotiate(accept, self.metrics.layout().has_native_histograms);
+        let scraper = (request.method() == Method::GET).then(|| reader.scraper(request.headers()));
+        let scraper = scraper.flatten();
+        let render = async {
+            let snapshot = match scraper {
+                Some(scraper) => self.metrics.scrape(scraper, Instant::now()),
+                None => self.metrics.snapshot(Instant::now()),
+            };
+            let (config, connections) = (&self.proxy.loaded().config, self.proxy.connections());
+            write_politely(|out| metrics::expose(out, format, &snapshot, config, connections))
+        };
+        let key = scraper.is_none().then_some(format);
+        let scrape = self.scrapes.get(key, &reader.close, render).await;
+        respond(StatusCode::OK, format.content_type(), scrape)
+    }
+
+    async fn list(&self, list: List, query: Option<&str>, reader: &Reader) -> Answer {
+        let limit = match lists::limit(query) {
+            Ok(limit) => limit,
+            Err(problem) => return plain(StatusCode::BAD_REQUEST, problem),
+        };
+        let render = async {
+            match list {
+                List::Requests => lists::requests_json(&*self.open.get(limit).await, limit),
+                List::Misses => lists::misses_json(&lists::public_misses(&self.misses), limit),
+            }
+        };
+        let json = self.lists.get(Some((list, limit)), &reader.close, render).await;
+        respond(StatusCode::OK, "application/json", json)
     }
 }
 
-fn plain(status: StatusCode, line: &str) -> Response<Reader> {
-    respond(status, "text/plain; charset=utf-8", Reader::short(format!("{line}\n")))
+/// The other end of one connection.
+struct Reader {
+    address: IpAddr,
+    close: CancellationToken,
+    scraper: OnceLock<Scraper>,
 }
 
-fn respond(status: StatusCode, content_type: &'static str, body: Reader) -> Response<Reader> {
-    let mut response = Response::new(body);
+impl Reader {
+    /// Returns `None` unless the request says that it is from Prometheus. Agents that scrape in its
+    /// place have other names, but send its timeout.
+    fn scraper(&self, headers: &HeaderMap) -> Option<&Scraper> {
+        let agent = headers.get(USER_AGENT).and_then(|it| it.to_str().ok()).unwrap_or_default();
+        (agent.starts_with("Prometheus") || headers.contains_key(SCRAPE_TIMEOUT))
+            .then(|| self.scraper.get_or_init(|| Scraper::new(self.address, agent)))
+    }
+}
+
+type Answer = Response<Full<Bytes>>;
+
+fn plain(status: StatusCode, line: &str) -> Answer {
+    respond(status, "text/plain; charset=utf-8", format!("{line}\n"))
+}
+
+fn respond(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Answer {
+    let mut response = Response::new(Full::new(body.into()));
     *response.status_mut() = status;
     for (name, value) in [
         (CONTENT_TYPE, content_type),
@@ -246,6 +244,6 @@ fn respond(status: StatusCode, content_type: &'static str, body: Reader) -> Resp
     response
 }
 
+const SCRAPE_TIMEOUT: &str = "x-prometheus-scrape-timeout-seconds";
 const MAX_CONNECTIONS: usize = 64;
-const SPARES: usize = 4;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(90);

@@ -5,11 +5,12 @@ use std::time::Instant;
 use strum::VariantArray;
 use wildmatch::WildMatch;
 
+use super::Metrics;
 use super::collect::{ConnectionCounts, Samples, Scrape, Source};
 use super::families::FAMILIES;
+use super::series::{Counters, GroupTotals};
 use super::snapshot::Rates;
-use super::store::series::{Counters, GroupTotals};
-use super::{IncidentLabels, Metrics};
+use super::upstream::{Findings, IncidentLabels};
 use crate::analysis::forecast::Forecast;
 use crate::config::{Config, LabelConfig};
 use crate::meter::record::{Operation, ServerFacts};
@@ -17,16 +18,21 @@ use crate::meter::record::{Operation, ServerFacts};
 /// The most series that any traffic can cause. It leaves out those of `http_responses_total`, which
 /// has one for each upstream and status.
 pub fn max_series(config: &Config, now: Instant) -> usize {
-    let metrics = Metrics::new(config, now);
-    for upstream in &config.upstreams {
+    // One upstream with every gauge stands for all, so that a huge configuration takes no memory.
+    let mut single = config.clone();
+    single.upstreams.truncate(1);
+    let metrics = Metrics::new(&single, now);
+    for upstream in &single.upstreams {
         let [low, requests_per_second, high] = [Some(1.0); 3];
-        let known = Forecast { low, requests_per_second, high, ..Forecast::default() };
-        metrics.set_forecast(&upstream.name, Some(known));
-        metrics.set_utilization(&upstream.name, Some(1.0));
-        metrics.set_headroom(&upstream.name, Some(1.0));
-        metrics.set_incident(&upstream.name, Some(IncidentLabels { cause: "", culprit: None }));
+        let forecast = Forecast { low, requests_per_second, high, ..Forecast::default() };
         let facts = ServerFacts { slots: Some(1), kv_tokens: Some(1), ..ServerFacts::default() };
-        metrics.set_facts(&upstream.name, facts.into());
+        *metrics.store().upstream(&upstream.name).findings() = Findings {
+            facts: facts.into(),
+            forecast: Some(forecast.into()),
+            utilization: Some(1.0),
+            headroom: Some(1.0),
+            incident: Some(IncidentLabels { cause: "", culprit: None }),
+        };
     }
     let snapshot = metrics.snapshot(now);
     let scrape = Scrape { snapshot: &snapshot, config, connections: ConnectionCounts::default() };
@@ -41,8 +47,14 @@ pub fn max_series(config: &Config, now: Instant) -> usize {
     let busy_window = Rates { good: 1.0, ..Rates::default() };
 
     let series = FAMILIES.iter().map(|family| match family.source {
-        Source::Global(_) | Source::PerUpstream(_) | Source::PerConfiguredUpstream(_) => {
-            family.collect(&scrape).samples.len()
+        Source::Global(_) => family.collect(&scrape).samples.len(),
+        Source::PerUpstream(_) => config.upstreams.len() * family.collect(&scrape).samples.len(),
+        Source::PerConfiguredUpstream(read) => {
+            let mut samples = Samples::default();
+            for configured in &config.upstreams {
+                read(configured, &snapshot.upstreams[0], &mut samples);
+            }
+            samples.count()
         }
         Source::PerGroup(read) => groups * count_samples(read, &GroupTotals::default()),
         Source::PerWindow(read) => {

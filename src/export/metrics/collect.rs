@@ -1,23 +1,25 @@
-//! Builds one family of the model from its definition and a snapshot.
+//! Builds a family of typed samples, in no particular format, from its definition and a snapshot.
 
+use std::borrow::Cow;
+
+use aws_lc_rs::digest::{SHA256, digest};
 use enum_map::{Enum, EnumMap};
+use jiff::Timestamp;
 
+use super::histogram::{NativeHistogram, RequestIds};
 use super::layout::{Layout, Measure};
-use super::model::{Bucket, Distribution, Exemplar, Family, Label, Metadata, Sample, Value};
+use super::series::{Counters, GroupKey, GroupTotals};
 use super::snapshot::{Rates, Snapshot, UpstreamSnapshot};
-use super::store::exemplars::RequestIds;
-use super::store::observations::Observations;
-use super::store::series::{Counters, GroupKey, GroupTotals};
 use crate::config::{self, Config};
 
-/// A scrape is everything that the metrics are read from.
+/// Everything that the metrics are read from.
 pub(super) struct Scrape<'a> {
     pub(super) snapshot: &'a Snapshot,
     pub(super) config: &'a Config,
     pub(super) connections: ConnectionCounts,
 }
 
-/// These are the counts of client connections, which the proxy keeps and hands to each scrape.
+/// The counts of client connections, which the proxy keeps and hands to each scrape.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ConnectionCounts {
     pub open: usize,
@@ -27,13 +29,13 @@ pub struct ConnectionCounts {
     pub unrouted: u64,
 }
 
-/// A definition says what a family is, and where its values come from.
+/// What a family is, and where its values come from.
 pub(super) struct Definition {
     pub(super) metadata: Metadata,
     pub(super) source: Source,
 }
 
-/// A source says which part of a scrape a family is read from, and so which labels it starts with.
+/// Which part of a scrape a family is read from, and so which labels it starts with.
 ///
 /// Its function is called once for each such part, and adds the samples of that part.
 pub(super) enum Source {
@@ -97,11 +99,8 @@ impl Definition {
                 }
             }
             Source::Histogram(measure) => {
-                for group in groups {
+                for group in groups.iter().filter(|group| group.has_series[measure]) {
                     let value = distribution(&group.totals, measure, layout);
-                    if measure.is_optional() && value.count == 0 {
-                        continue;
-                    }
                     samples.set_common_labels(group_labels(&group.key));
                     samples.push([], Value::Distribution(value));
                 }
@@ -111,7 +110,7 @@ impl Definition {
     }
 }
 
-/// This gathers a family's samples, and puts the labels of their [`Source`] in front of their own.
+/// Gathers a family's samples, and puts the labels of their [`Source`] in front of their own.
 #[derive(Default)]
 pub(super) struct Samples<'a> {
     common_labels: Vec<Label<'a>>,
@@ -170,7 +169,8 @@ fn group_labels(key: &GroupKey) -> impl Iterator<Item = Label<'_>> {
 }
 
 fn distribution<'a>(group: &'a GroupTotals, measure: Measure, layout: &Layout) -> Distribution<'a> {
-    let Observations { classic, native } = &group.observations[measure];
+    let observations = &group.observations[measure];
+    let classic = observations.classic();
     let finite = classic.cumulative(layout.edges(measure));
     let finite = finite.map(|(edge, count)| (measure.in_base_unit(edge.into()), count));
     let bounds = finite.chain([(f64::INFINITY, classic.count())]);
@@ -178,19 +178,141 @@ fn distribution<'a>(group: &'a GroupTotals, measure: Measure, layout: &Layout) -
         let exemplar = group.exemplars[measure].get(index).and_then(|latest| {
             let RequestIds { request_id, trace_id, ended } = &*latest.request;
             let value = measure.in_base_unit(latest.value.into());
-            Exemplar::new(
-                request_id.as_deref().map(super::public_id),
-                trace_id.as_deref(),
-                value,
-                *ended,
-            )
+            Exemplar::new(request_id.as_deref(), trace_id.as_deref(), value, *ended)
         });
         Bucket { upper_bound, cumulative_count, exemplar }
     });
     Distribution {
         buckets: buckets.collect(),
-        native: layout.has_native_histograms.then_some(native),
+        native: layout.has_native_histograms.then_some(observations.native()),
         sum: measure.in_base_unit(classic.sum()),
         count: classic.count(),
     }
 }
+
+/// One metric with all of its series.
+pub(super) struct Family<'a> {
+    pub(super) metadata: &'a Metadata,
+    pub(super) samples: Vec<Sample<'a>>,
+}
+
+pub(super) struct Metadata {
+    /// The whole name, with its unit and a counter's `_total`.
+    pub(super) name: &'static str,
+    pub(super) kind: Kind,
+    pub(super) help: &'static str,
+}
+
+/// What Prometheus calls a metric's type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Counter,
+    Gauge,
+    Histogram,
+}
+
+pub(super) struct Sample<'a> {
+    pub(super) labels: Vec<Label<'a>>,
+    pub(super) value: Value<'a>,
+}
+
+/// The value may be a client's text, but has no control character.
+#[derive(Clone)]
+pub(super) struct Label<'a> {
+    pub(super) name: &'a str,
+    pub(super) value: Cow<'a, str>,
+}
+
+impl<'a> Label<'a> {
+    pub(super) fn new(name: &'a str, value: &'a str) -> Self {
+        Self { name, value: spell_out_controls(value) }
+    }
+}
+
+/// Writes each control character as its code, such as `\u{1b}`.
+///
+/// A backslash that would look like the start of such a code is written as one too. So different
+/// values stay different, and with them their series.
+fn spell_out_controls(value: &str) -> Cow<'_, str> {
+    // Scrapers in Python also end a line at Unicode's line and paragraph separators.
+    let is_control = |c: char| c.is_control() || matches!(c, '\u{2028}' | '\u{2029}');
+    let needs_code =
+        |(at, c): (usize, char)| is_control(c) || (c == '\\' && value[at..].starts_with(r"\u{"));
+    if !value.char_indices().any(needs_code) {
+        return value.into();
+    }
+    let mut spelt = String::new();
+    for (at, character) in value.char_indices() {
+        if needs_code((at, character)) {
+            spelt.extend(character.escape_unicode());
+        } else {
+            spelt.push(character);
+        }
+    }
+    if spelt.len() > MAX_LABEL_BYTES {
+        // No other value is spelt with `\u{#`, and the hash keeps the cut ones apart.
+        let hash = digest(&SHA256, value.as_bytes());
+        let hash = hash.as_ref()[..16].iter().fold(0, |all, &byte| all << 8 | u128::from(byte));
+        let end = format!(r"\u{{#{hash:032x}}}");
+        spelt.truncate(spelt.floor_char_boundary(MAX_LABEL_BYTES - end.len()));
+        spelt.push_str(&end);
+    }
+    spelt.into()
+}
+
+pub(super) enum Value<'a> {
+    Number(f64),
+    Distribution(Distribution<'a>),
+}
+
+/// The value of one histogram, in seconds or tokens.
+pub(super) struct Distribution<'a> {
+    /// The classic buckets in ascending order, of which the last is that for `+Inf`.
+    pub(super) buckets: Vec<Bucket<'a>>,
+    pub(super) native: Option<&'a NativeHistogram>,
+    pub(super) sum: f64,
+    pub(super) count: u64,
+}
+
+pub(super) struct Bucket<'a> {
+    pub(super) upper_bound: f64,
+    pub(super) cumulative_count: u64,
+    pub(super) exemplar: Option<Exemplar<'a>>,
+}
+
+/// One observation, with labels that say which request it came from.
+pub(super) struct Exemplar<'a> {
+    pub(super) labels: Vec<Label<'a>>,
+    pub(super) value: f64,
+    pub(super) time: Timestamp,
+}
+
+impl<'a> Exemplar<'a> {
+    /// Returns `None` if no id fits. One that is too long is left out, since a part finds nothing.
+    pub(super) fn new(
+        request_id: Option<&'a str>,
+        trace_id: Option<&'a str>,
+        value: f64,
+        time: Timestamp,
+    ) -> Option<Self> {
+        let mut labels = Vec::new();
+        let mut room = MAX_EXEMPLAR_CHARACTERS;
+        for (name, id) in [("trace_id", trace_id), ("request_id", request_id)] {
+            let Some(id) = id else { continue };
+            let label = Label::new(name, id);
+            // Prometheus also counts the backslashes that the text format adds.
+            let escapes = label.value.matches(['\\', '"']).count();
+            let length = name.len() + label.value.chars().count() + escapes;
+            if length <= room {
+                room -= length;
+                labels.push(label);
+            }
+        }
+        (!labels.is_empty()).then_some(Self { labels, value, time })
+    }
+}
+
+/// As long as a name from a client can be before it is spelt out.
+const MAX_LABEL_BYTES: usize = 256;
+/// OpenMetrics' limit on the names and values of an exemplar's labels together.
+const MAX_EXEMPLAR_CHARACTERS: usize = 128;

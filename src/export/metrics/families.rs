@@ -2,12 +2,11 @@
 
 use std::time::Duration;
 
-use super::collect::{Definition, Samples, Scrape, Source};
+use super::collect::{Definition, Family, Kind, Label, Metadata, Samples, Scrape, Source};
 use super::layout::Measure;
-use super::model::{Family, Kind, Label, Metadata};
 use super::process;
+use super::series::GroupTotals;
 use super::snapshot::{Rates, UpstreamSnapshot};
-use super::store::series::GroupTotals;
 use crate::config;
 use crate::meter::record;
 
@@ -165,7 +164,7 @@ pub(super) static FAMILIES: &[Definition] = {
             "The worst recent lateness of the traffic threads, and so of their timestamps.",
             Global(|scrape, out| out.add(seconds(scrape.snapshot.lag)))),
         counter("tokentap_paused_seconds_total",
-            "Time for which the tap itself did not run. It counts toward no timeout and no miss.",
+            "Time in which a traffic thread did not run. It counts toward no timeout and no miss.",
             Global(|scrape, out| out.add(seconds(scrape.snapshot.paused)))),
         gauge("tokentap_connections_open",
             "Open client connections.",
@@ -273,7 +272,7 @@ fn arrivals<'a>(upstream: &'a UpstreamSnapshot, scrape: &Scrape<'a>, out: &mut S
 }
 
 fn forecast(_: &config::Upstream, upstream: &UpstreamSnapshot, out: &mut Samples<'_>) {
-    let Some(forecast) = &upstream.forecast else { return };
+    let Some(forecast) = &upstream.findings.forecast else { return };
     let estimate = forecast.requests_per_second;
     for (bound, rate) in [("low", forecast.low), ("estimate", estimate), ("high", forecast.high)] {
         if let Some(rate) = rate {

@@ -7,11 +7,11 @@ use std::time::Duration;
 use enum_map::{Enum, EnumMap};
 use strum::VariantArray;
 
-use super::store::histogram::nanoseconds;
+use super::histogram::nanoseconds;
 use crate::config::{Config, Window};
 use crate::meter::slo::Preset;
 
-/// A measure is a quantity that has a histogram.
+/// A quantity that has a histogram.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Enum)]
 pub enum Measure {
     Ttft,
@@ -40,8 +40,7 @@ impl Measure {
     }
 }
 
-/// The layout is the shape of the metrics. A reload cannot change it, since that would break
-/// series.
+/// A reload cannot change the layout, since that would break series.
 #[derive(Debug)]
 pub struct Layout {
     pub windows: Vec<Window>,

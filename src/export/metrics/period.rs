@@ -8,13 +8,14 @@ use std::time::Duration;
 
 use enum_map::EnumMap;
 
+use super::histogram::Histogram;
 use super::layout::Measure;
+use super::series::GroupKey;
 use super::snapshot::Snapshot;
-use super::store::histogram::Histogram;
-use super::store::series::GroupKey;
+use crate::analysis::statistics::Tally;
 use crate::meter::record::{Outcome, Verdict};
 
-/// These are the running totals of a snapshot. The default is those at the start of the process.
+/// The running totals of a snapshot. The default is those at the start of the process.
 #[derive(Default)]
 pub struct Totals {
     uptime: Duration,
@@ -22,7 +23,7 @@ pub struct Totals {
     series: HashMap<SeriesKey, Activity>,
 }
 
-/// This identifies a group's histograms or a label set's counters. They are kept apart because a
+/// Identifies a group's histograms or a label set's counters. They are kept apart because a
 /// label set can expire while its group lives on.
 #[derive(PartialEq, Eq, Hash)]
 struct SeriesKey {
@@ -36,8 +37,8 @@ impl Totals {
         let mut series = HashMap::with_capacity(snapshot.groups.len() + snapshot.label_sets.len());
         for group in &snapshot.groups {
             let activity = Activity {
-                ttft: group.totals.observations[Measure::Ttft].classic.clone(),
-                tpot: group.totals.observations[Measure::Tpot].classic.clone(),
+                ttft: group.totals.observations[Measure::Ttft].classic().clone(),
+                tpot: group.totals.observations[Measure::Tpot].classic().clone(),
                 ..Activity::default()
             };
             series.insert(SeriesKey { group: group.key.clone(), custom_values: None }, activity);
@@ -85,7 +86,6 @@ impl Totals {
     }
 }
 
-/// A period is what happened between two snapshots.
 #[derive(Default)]
 pub struct Period {
     pub length: Duration,
@@ -128,7 +128,7 @@ impl Period {
     }
 }
 
-/// An activity is what some requests did in a period: their counts, verdicts and latencies.
+/// What some requests did in a period: their counts, verdicts and latencies.
 #[derive(Clone, Debug, Default)]
 pub struct Activity {
     pub completed: u64,
@@ -138,7 +138,6 @@ pub struct Activity {
     pub output_tokens: u64,
     /// The time that requests have been open, added up.
     pub occupancy: Duration,
-    /// A [`Verdict`] indexes this.
     pub verdicts: EnumMap<Verdict, u64>,
     pub ttft: Histogram,
     pub tpot: Histogram,
@@ -161,8 +160,7 @@ impl Activity {
 
     /// The share of judged requests that were good, or `None` if none was judged.
     pub fn attainment(&self) -> Option<f64> {
-        let judged = self.good() + self.missed();
-        (judged > 0).then(|| self.good() as f64 / judged as f64)
+        Tally { good: self.good(), misses: self.missed() }.attainment()
     }
 
     fn is_empty(&self) -> bool {

@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use enum_map::EnumMap;
 
-use super::layout::Layout;
-use super::store::series::{Cap, Counters, GroupKey, GroupTotals, WindowCounter};
-use super::store::threads::OpenCounts;
-use super::store::upstream::{Findings, UpstreamTotals};
+use super::layout::{Layout, Measure};
+use super::series::{Cap, Counters, GroupKey, GroupTotals, WindowCounter};
+use super::threads::OpenCounts;
+use super::upstream::{Findings, UpstreamTotals};
 use crate::analysis::forecast::Forecast;
+use crate::analysis::statistics::ratio;
 use crate::meter::record::{Fault, Phase};
 
-/// A snapshot holds every number of the store at one moment.
 pub struct Snapshot {
     pub layout: Arc<Layout>,
     pub uptime: Duration,
@@ -42,7 +42,6 @@ impl Snapshot {
     }
 }
 
-/// This counts the reloads of the configuration.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Reloads {
     pub succeeded: u64,
@@ -50,7 +49,6 @@ pub struct Reloads {
     pub has_last_failed: bool,
 }
 
-/// This is the part of a snapshot for one upstream.
 pub struct UpstreamSnapshot {
     pub totals: UpstreamTotals,
     /// Requests a second, for each window.
@@ -67,15 +65,15 @@ impl UpstreamSnapshot {
     }
 }
 
-/// This is the part of a snapshot for one upstream, model, operation and class.
 pub struct GroupSnapshot {
     pub key: Arc<GroupKey>,
     pub totals: GroupTotals,
+    /// Whether each histogram is exposed.
+    pub has_series: EnumMap<Measure, bool>,
     /// The rates in each window.
     pub rates: Vec<Rates>,
 }
 
-/// This is the part of a snapshot for one group and one set of custom values.
 pub struct LabelSetSnapshot {
     pub key: Arc<GroupKey>,
     /// The values of the custom labels.
@@ -83,7 +81,7 @@ pub struct LabelSetSnapshot {
     pub counters: Counters,
 }
 
-/// These are a group's requests or tokens a second, over one window.
+/// A group's requests or tokens a second, over one window.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Rates {
     pub completed: f64,
@@ -97,8 +95,7 @@ pub struct Rates {
 impl Rates {
     /// The share of judged requests that were good, or `None` if none was judged.
     pub fn attainment(&self) -> Option<f64> {
-        let judged = self.good + self.missed;
-        (judged > 0.0).then(|| self.good / judged)
+        ratio(self.good, self.good + self.missed)
     }
 }
 

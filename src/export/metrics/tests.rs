@@ -1,5 +1,3 @@
-mod formats;
-
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
@@ -8,12 +6,11 @@ use proptest::test_runner::RngSeed;
 use serde_json::json;
 use strum::VariantArray;
 
-use super::model::{Kind, Metadata};
+use super::collect::{Kind, Metadata};
 use super::*;
-use crate::analysis::forecast::Unknown;
-use crate::meter::record::{Operation, Verdict};
+use crate::meter::record::{Operation, Seconds, Verdict};
 
-/// A fixture is a store with a clock that stands still until it is set.
+/// A store with a clock that stands still until it is set.
 struct Fixture {
     config: Config,
     metrics: Arc<Metrics>,
@@ -68,10 +65,21 @@ impl Fixture {
         self.metrics.batch(self.now).update(request, Some(labels), labels.model, progress, open);
     }
 
-    fn know_forecast(&self) {
+    fn know_everything(&self) {
         let [low, requests_per_second, high] = [4.0, 5.0, 6.0].map(Some);
         let forecast = Forecast { low, requests_per_second, high, ..Forecast::default() };
         self.metrics.set_forecast(&"a".into(), Some(forecast));
+        self.metrics.set_utilization("a", Some(0.5));
+        self.metrics.set_headroom("a", Some(2.0));
+        let facts = ServerFacts {
+            engine: Some("vllm".into()),
+            engine_version: Some("1".into()),
+            slots: Some(8),
+            kv_tokens: Some(9),
+        };
+        self.metrics.set_facts("a", facts.into());
+        let culprit = Some(("tenant".into(), "x".into()));
+        self.metrics.set_incident("a", Some(IncidentLabels { cause: "hang", culprit }));
     }
 
     fn tick(&self, open_requests: OpenRequests) {
@@ -83,17 +91,28 @@ impl Fixture {
     }
 
     fn text_in(&self, format: Format) -> String {
+        self.encode(&self.metrics.snapshot(self.now), format)
+    }
+
+    fn encode(&self, snapshot: &Snapshot, format: Format) -> String {
         let mut out = Vec::new();
-        let snapshot = self.metrics.snapshot(self.now);
-        expose(&mut out, format, &snapshot, &self.config, Default::default()).unwrap();
+        expose(&mut out, format, snapshot, &self.config, Default::default()).unwrap();
         String::from_utf8(out).unwrap()
     }
 
     fn samples(&self) -> BTreeMap<String, f64> {
+        self.samples_of(&self.metrics.snapshot(self.now))
+    }
+
+    fn samples_of(&self, snapshot: &Snapshot) -> BTreeMap<String, f64> {
         let sample = |line: &str| {
             line.rsplit_once(' ').map(|(series, value)| (series.into(), value.parse().unwrap()))
         };
-        self.text().lines().filter(|line| !line.starts_with('#')).filter_map(sample).collect()
+        self.encode(snapshot, Format::Text)
+            .lines()
+            .filter(|line| !line.starts_with('#'))
+            .filter_map(sample)
+            .collect()
     }
 
     /// The sum of the series of `name` that have these labels, written as `key="value" …`.
@@ -406,32 +425,81 @@ fn the_stated_most_series_is_what_the_worst_traffic_causes() {
                 }
             }
         }
-        fixture.know_forecast();
+        fixture.know_everything();
         assert_eq!(fixture.at(1000).samples().len(), max_series(&fixture.config, fixture.now));
     }
 }
 
 #[test]
-fn each_figure_of_a_forecast_is_a_gauge_only_while_it_is_known() {
-    let mut fixture = Fixture::new("");
-    for second in 0..180 {
-        // The load doubles a minute and a half before the end.
-        for _ in 0..1 + second / 90 {
-            fixture.at(1000 * second).serve("m", &[]);
-        }
-    }
-    let gauges = |fixture: &Fixture| -> Vec<f64> {
-        let is_gauge = |name: &str| name.contains("_forecast_") || name.contains("_utilization_");
-        fixture.samples().into_iter().filter(|(name, _)| is_gauge(name)).map(|it| it.1).collect()
+fn a_finding_is_a_gauge_only_while_it_is_known_and_its_upstream_is_configured() {
+    let mut fixture = Fixture::new("info = { engine = 'fork' }");
+    let unknown = fixture.samples();
+    fixture.know_everything();
+    let added = |fixture: &Fixture| -> Vec<String> {
+        let new = fixture.samples().into_iter().filter(|(series, _)| !unknown.contains_key(series));
+        new.map(|(series, value)| format!("{series} {value}").replace("upstream=\"a\"", ""))
+            .collect()
     };
-    assert_eq!(gauges(fixture.at(180_000)), [0.0; 0]);
-    fixture.know_forecast();
-    assert_eq!(gauges(&fixture), [5.0, 6.0, 4.0, 0.5], "estimate, high, low and utilization");
-    for (low, expected) in [(Some(8.0), &[8.0, 0.25][..]), (Some(0.0), &[0.0]), (None, &[])] {
-        let forecast = Forecast { low, ..Unknown::LimitsNotDeclared.into() };
-        fixture.metrics.set_forecast(&"a".into(), Some(forecast));
-        assert_eq!(gauges(&fixture), expected);
-    }
+    assert_eq!(
+        added(&fixture),
+        [
+            r#"tokentap_capacity_forecast_requests_per_second{,bound="estimate"} 5"#,
+            r#"tokentap_capacity_forecast_requests_per_second{,bound="high"} 6"#,
+            r#"tokentap_capacity_forecast_requests_per_second{,bound="low"} 4"#,
+            r#"tokentap_headroom_ratio{} 2"#,
+            r#"tokentap_incident_info{,cause="hang",culprit_label="tenant",culprit_value="x"} 1"#,
+            r#"tokentap_upstream_info{,engine="fork",version="1"} 1"#,
+            r#"tokentap_upstream_kv_tokens{} 9"#,
+            r#"tokentap_upstream_slots{} 8"#,
+            r#"tokentap_utilization_ratio{} 0.5"#,
+        ]
+    );
+    fixture.config.upstreams.clear();
+    assert_eq!(added(&fixture), [""; 0]);
+}
+
+#[test]
+fn prometheus_sees_every_counter_and_histogram_start_at_zero() {
+    let mut fixture = Fixture::new("[labels]\nheaders = { tenant = 'x' }");
+    let prometheus = Scraper::new([127, 0, 0, 1].into(), "Prometheus");
+    let mut before = fixture.samples_of(&fixture.metrics.scrape(&prometheus, fixture.now));
+    // After a change, one scrape has the new series at zero, and the next has the true values.
+    let mut check = |fixture: &Fixture, what: &str| {
+        let counts = |snapshot: Snapshot| {
+            let mut samples = fixture.samples_of(&snapshot);
+            samples.retain(|series, _| {
+                ["_total{", "_bucket{", "_sum{", "_count{"].iter().any(|end| series.contains(end))
+            });
+            samples
+        };
+        let truth = counts(fixture.metrics.snapshot(fixture.now));
+        let mut expected = truth.clone();
+        expected.iter_mut().filter(|it| !before.contains_key(it.0)).for_each(|it| *it.1 = 0.0);
+        assert_eq!(counts(fixture.metrics.scrape(&prometheus, fixture.now)), expected, "{what}");
+        before = counts(fixture.metrics.scrape(&prometheus, fixture.now));
+        assert_eq!(before, truth, "{what}");
+    };
+
+    let untold = Record { queue_seconds: None, ..record(Verdict::Good, 1) };
+    fixture.end(fixture.start(), &fixture.labels("m", &[None]), &untold);
+    check(&fixture, "a model");
+    fixture.serve("m", &["t"]);
+    check(&fixture, "a tenant, and the server's first time");
+    fixture.metrics.count_response(&"a".into(), 500);
+    check(&fixture, "a status");
+    fixture.slo = "added".into();
+    fixture.serve("m", &["t"]);
+    check(&fixture, "a class");
+    fixture.metrics.count_unmetered_post(&"b".into());
+    check(&fixture, "an upstream");
+
+    // This one expires and comes back between two scrapes, with the same count.
+    fixture.at(3_650_000);
+    fixture.metrics.scrape(&prometheus, fixture.now);
+    fixture.at(3_660_000).tick(OpenRequests::default());
+    fixture.serve("m", &["t"]);
+    let tokens = || fixture.metrics.scrape(&prometheus, fixture.now).label_sets[0].counters;
+    assert_eq!([tokens().input_tokens, tokens().input_tokens], [0, 10]);
 }
 
 #[test]
@@ -447,7 +515,7 @@ fn the_reference_has_every_metric_with_its_labels_and_every_fault() {
         Fixture::new("accelerators = 1\ncost_per_hour = 1\n[labels]\nheaders = { tenant = \"x\" }");
     fixture.serve("m", &["t"]);
     fixture.metrics.count_response(&"a".into(), 200);
-    fixture.know_forecast();
+    fixture.know_everything();
     let page = fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/metrics.md")).unwrap();
     let rows = page.lines().filter_map(|line| line.strip_prefix("| `")?.split_once("` |"));
     let rows: BTreeMap<&str, &str> =
@@ -543,4 +611,111 @@ fn pauses_add_up() {
     fixture.metrics.count_pause(Duration::from_millis(1500));
     fixture.metrics.count_pause(Duration::from_millis(250));
     assert!(fixture.text().contains("\ntokentap_paused_seconds_total 1.75\n"));
+}
+
+const TRACE: &str = "0af7651916cd43dd8448eb211c80319c";
+
+impl Fixture {
+    fn count(&self, record: &Record) {
+        self.end(self.start(), &self.labels("m", &[]), record);
+    }
+
+    /// Each exemplar, after its metric's name and its bucket's edge.
+    fn exemplars(&self) -> Vec<String> {
+        let exemplar = |line: &str| {
+            let (series, exemplar) = line.strip_prefix("tokentap_")?.split_once(" # ")?;
+            let name = series.split_once("_seconds_bucket")?.0;
+            Some(format!("{name} {} {exemplar}", series.rsplit('"').nth(1)?))
+        };
+        self.text_in(Format::OpenMetrics).lines().filter_map(exemplar).collect()
+    }
+}
+
+/// A stream that failed after its first output, so that it has a TTFT and nothing else.
+fn failed(id: &str, ttft_ms: u64, elapsed_seconds: u64) -> Record {
+    Record {
+        request_id: Some(id.into()),
+        ttft_seconds: Some(Seconds(Duration::from_millis(ttft_ms))),
+        elapsed_seconds: Seconds(Duration::from_secs(elapsed_seconds)),
+        ..record(Verdict::Failed, 1)
+    }
+}
+
+#[test]
+fn a_completed_request_is_an_exemplar_of_its_three_times() {
+    let fixture = Fixture::new("");
+    fixture.count(&Record { request_id: Some("r".into()), ..record(Verdict::Good, 1) });
+    fixture.count(&record(Verdict::Good, 1));
+    assert_eq!(
+        fixture.exemplars(),
+        [
+            r#"time_to_first_token 0.5 {request_id="r"} 0.437 1767225603"#,
+            r#"time_per_output_token 0.025 {request_id="r"} 0.025 1767225603"#,
+            r#"request_duration 3 {request_id="r"} 2.8 1767225603"#,
+        ]
+    );
+}
+
+#[test]
+fn each_bucket_keeps_the_request_that_ended_last() {
+    let fixture = Fixture::new("");
+    for (id, ttft_ms, elapsed) in
+        [("a", 999, 1), ("b", 1000, 3), ("c", 998, 2), ("d", 700_000, 701)]
+    {
+        fixture.count(&failed(id, ttft_ms, elapsed));
+    }
+    assert_eq!(
+        fixture.exemplars(),
+        [
+            r#"time_to_first_token 1 {request_id="b"} 1 1767225603"#,
+            r#"time_to_first_token +Inf {request_id="d"} 700 1767226301"#,
+        ]
+    );
+}
+
+#[test]
+fn an_id_that_does_not_fit_is_left_out() {
+    for (id, trace_id, expected) in [
+        ("é".repeat(78), Some(TRACE), &["trace_id", "request_id"][..]),
+        ("x".repeat(79), Some(TRACE), &["trace_id"]),
+        ("x".repeat(118), None, &["request_id"]),
+        ("x".repeat(119), None, &[]),
+        ("\"".repeat(60), None, &[]),
+        ("\n".repeat(30), None, &[]),
+    ] {
+        let fixture = Fixture::new("");
+        fixture.count(&Record { trace_id: trace_id.map(String::from), ..failed(&id, 1, 1) });
+        let exemplars = fixture.exemplars().concat();
+        let names = ["trace_id", "request_id"].into_iter().filter(|name| exemplars.contains(name));
+        assert_eq!(names.collect::<Vec<_>>(), expected, "{id}");
+        assert_eq!(exemplars.is_empty(), expected.is_empty(), "{id}");
+    }
+}
+
+#[test]
+fn native_buckets_count_seconds_and_tokens_only_when_switched_on() {
+    for is_on in [true, false] {
+        let fixture = Fixture::new(&format!("[metrics]\nnative_histograms = {is_on}"));
+        let mut request = fixture.start();
+        request.gap(Duration::from_millis(250));
+        request.gap(Duration::from_millis(250));
+        fixture.end(request, &fixture.labels("m", &[]), &record(Verdict::Good, 16));
+
+        let totals = &fixture.metrics.snapshot(fixture.now).groups[0].totals;
+        for (measure, bucket) in [
+            (Measure::ChunkGap, (-16, 2)),
+            (Measure::TimeToFirstAnswer, (-8, 1)),
+            (Measure::OutputTokens, (32, 1)),
+        ] {
+            let buckets: Vec<_> = totals.observations[measure].native().positive().collect();
+            assert_eq!(buckets, Vec::from_iter(is_on.then_some(bucket)), "{measure:?}");
+        }
+    }
+}
+
+#[test]
+fn an_exemplar_cannot_fetch_a_stored_answer() {
+    let fixture = Fixture::new("");
+    fixture.count(&failed("resp_0123456789abcdef", 1, 1));
+    assert!(fixture.exemplars()[0].contains(r#"{request_id="resp_01234567"}"#));
 }

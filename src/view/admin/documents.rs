@@ -1,233 +1,145 @@
-//! Bounds the memory of the scrapes and pages that are on their way to a reader.
+//! Bounds the memory of the scrapes, lists and pages that are on their way to a reader.
 //!
-//! A new document waits for room. Those that nobody reads are dropped to make it, and all requests
-//! that waited meanwhile share one document, so that a crowd delays a scrape no longer than one does.
+//! Readers take turns. A new document waits until the earlier ones are sent or have timed out. All
+//! who asked meanwhile share it, so that a crowd delays a scrape no longer than one reader does.
 
-use std::io;
-use std::pin::Pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
-use std::task::{Context, Poll};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
-use hyper::body::{Body, Bytes, Frame, SizeHint};
+use bytes::Bytes;
+use tokio::sync::Mutex;
 use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
 
-/// This keeps track of the large documents that are still being sent.
-#[derive(Default)]
-pub(super) struct Documents(Mutex<Vec<Weak<Document>>>);
+use crate::base::queue;
 
-/// This remembers the last document of one path and format. Its lock lets one request at a time render.
-#[derive(Default)]
-pub(super) struct Latest(tokio::sync::Mutex<Rendered>);
+/// The documents of one kind that are being sent. Equal keys ask for the same document.
+pub(super) struct Documents<K>(Mutex<Vec<Sending<K>>>);
 
-#[derive(Default)]
-struct Rendered {
-    document: Weak<Document>,
-    size: usize,
-}
-
-impl Documents {
-    /// Gives a document that was rendered after this call began.
-    pub(super) async fn get<T: Into<Vec<u8>>>(
-        &self,
-        latest: &Latest,
-        render: impl FnOnce() -> T,
-    ) -> Reader {
-        let asked = Instant::now();
-        let mut latest = latest.0.lock().await;
-        if let Some(document) = latest.document.upgrade()
-            && document.rendered > asked
-            && document.held() > 0
-        {
-            return Reader { document, sent: 0 };
-        }
-        // The last size is the best guess, and the real one is known only afterwards.
-        self.make_room(latest.size, asked).await;
-        let document = Document::new(Instant::now(), render().into());
-        self.make_room(document.size, asked).await;
-        *latest = Rendered { document: Arc::downgrade(&document), size: document.size };
-        if document.size > SMALL {
-            document.state().last_read = Instant::now();
-            lock(&self.0).push(Arc::downgrade(&document));
-        }
-        Reader { document, sent: 0 }
-    }
-
-    /// Drops a document that exceeds the limit by itself, once nobody reads it.
-    pub(super) fn sweep(&self, now: Instant) {
-        self.shrink_to(LIMIT, MAX_WAIT, now);
-    }
-
-    async fn make_room(&self, size: usize, asked: Instant) {
-        if size <= SMALL {
-            return;
-        }
-        loop {
-            // A reader that only trickles must not keep the others waiting for ever.
-            let patience = if asked.elapsed() < MAX_WAIT { PATIENCE } else { Duration::ZERO };
-            if self.shrink_to(LIMIT.saturating_sub(size), patience, Instant::now()) {
-                return;
-            }
-            sleep(Duration::from_millis(10)).await;
-        }
-    }
-
-    /// Drops documents that were not read for `patience`, until the rest take at most `limit`.
-    /// Returns whether they do.
-    fn shrink_to(&self, limit: usize, patience: Duration, now: Instant) -> bool {
-        let mut tracked = lock(&self.0);
-        tracked.retain(|document| document.strong_count() > 0);
-        let mut documents: Vec<_> = tracked.iter().filter_map(Weak::upgrade).collect();
-        documents.sort_by_key(|document| document.state().last_read);
-        let mut total: usize = documents.iter().map(|document| document.held()).sum();
-        for document in documents {
-            let unread = now.saturating_duration_since(document.state().last_read);
-            if total > limit && unread >= patience {
-                total -= document.held();
-                document.state().bytes = None;
-            }
-        }
-        total <= limit
-    }
-}
-
-struct Document {
+struct Sending<K> {
+    key: Option<K>,
     rendered: Instant,
-    size: usize,
-    state: Mutex<State>,
+    bytes: Weak<Vec<u8>>,
+    /// Each closes the connection of a reader.
+    readers: Vec<CancellationToken>,
 }
 
-struct State {
-    /// `None` once it has been dropped to make room.
-    bytes: Option<Box<[u8]>>,
-    last_read: Instant,
-}
-
-impl Document {
-    fn new(rendered: Instant, bytes: Vec<u8>) -> Arc<Self> {
-        let size = bytes.len();
-        let state = Mutex::new(State { bytes: Some(bytes.into()), last_read: rendered });
-        Arc::new(Self { rendered, size, state })
-    }
-
-    /// How many bytes it takes now.
-    fn held(&self) -> usize {
-        if self.state().bytes.is_some() { self.size } else { 0 }
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        lock(&self.state)
-    }
-}
-
-/// A reader is the body of one response. It breaks off if its document is dropped.
-pub(super) struct Reader {
-    document: Arc<Document>,
-    sent: usize,
-}
-
-impl Reader {
-    /// Makes the body of a short answer, which counts toward no limit.
-    pub(super) fn short(text: impl Into<Vec<u8>>) -> Self {
-        Self { document: Document::new(Instant::now(), text.into()), sent: 0 }
-    }
-}
-
-impl Body for Reader {
-    type Data = Bytes;
-    type Error = io::Error;
-
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        _: &mut Context<'_>,
-    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        let Self { document, sent } = self.get_mut();
-        if *sent == document.size {
-            return Poll::Ready(None);
+impl<K: PartialEq> Documents<K> {
+    /// Gives a document that was rendered after this call began. Without a key it is not shared.
+    pub(super) async fn get(
+        &self,
+        key: Option<K>,
+        reader: &CancellationToken,
+        render: impl Future<Output = Vec<u8>>,
+    ) -> Bytes {
+        let asked = Instant::now();
+        let mut sending = self.0.lock().await;
+        let mut fresh = sending.iter_mut().filter(|document| document.rendered > asked);
+        if let Some(document) = fresh.find(|document| key.is_some() && document.key == key)
+            && let Some(bytes) = document.bytes.upgrade()
+        {
+            document.readers.push(reader.clone());
+            return Bytes::from_owner(Shared(bytes));
         }
-        let mut state = document.state();
-        let Some(bytes) = &state.bytes else {
-            return Poll::Ready(Some(Err(io::ErrorKind::TimedOut.into())));
-        };
-        // This is a copy, because a slice in hyper's buffer would keep the whole document alive.
-        let end = bytes.len().min(*sent + PIECE);
-        let piece = Bytes::copy_from_slice(&bytes[*sent..end]);
-        *sent = end;
-        state.last_read = Instant::now();
-        Poll::Ready(Some(Ok(Frame::data(piece))))
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        SizeHint::with_exact((self.document.size - self.sent) as u64)
+        while held_bytes(&mut sending) > ROOM {
+            for late in sending.iter().filter(|it| it.rendered.elapsed() >= WRITE_TIMEOUT) {
+                late.readers.iter().for_each(CancellationToken::cancel);
+            }
+            sleep(POLL).await;
+        }
+        let rendered = Instant::now();
+        let bytes = Arc::new(render.await);
+        let readers = vec![reader.clone()];
+        sending.push(Sending { key, rendered, bytes: Arc::downgrade(&bytes), readers });
+        Bytes::from_owner(Shared(bytes))
     }
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+impl<K> Default for Documents<K> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
 }
 
-/// The memory for large documents. With a small one and the buffers on each of the admin port's 64
-/// connections, that makes 32 MiB. A single document may be larger while it is being read.
-const LIMIT: usize = 20 << 20;
-/// A document up to this size never waits, and is never dropped.
-const SMALL: usize = 128 << 10;
-const PIECE: usize = 16 << 10;
-/// A document that is not read for this long may be dropped for another.
-const PATIENCE: Duration = Duration::from_secs(1);
-const MAX_WAIT: Duration = Duration::from_secs(5);
+struct Shared(Arc<Vec<u8>>);
+
+impl AsRef<[u8]> for Shared {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+fn held_bytes<K>(sending: &mut Vec<Sending<K>>) -> usize {
+    sending.retain(|document| document.bytes.strong_count() > 0);
+    sending.iter().filter_map(|document| document.bytes.upgrade()).map(|bytes| bytes.len()).sum()
+}
+
+/// Writes a long document without delaying the chunks that share its core.
+pub(super) fn write_politely(
+    write: impl FnOnce(&mut YieldingBuffer) -> io::Result<()> + Send,
+) -> Vec<u8> {
+    let deadline = Instant::now() + YIELD_FOR;
+    let mut out = YieldingBuffer { bytes: Vec::new(), next_yield: YIELD_EVERY, deadline };
+    queue::in_background(|| write(&mut out)).expect("writing to memory cannot fail");
+    out.bytes
+}
+
+/// Offers the core to other threads after every few kilobytes. A low priority is not enough, since
+/// Linux lets a thread finish its turn of some milliseconds even if a more urgent one has woken.
+pub(super) struct YieldingBuffer {
+    bytes: Vec<u8>,
+    next_yield: usize,
+    /// On a core that is always busy, each yield costs a whole turn. So they stop at this time.
+    deadline: Instant,
+}
+
+impl io::Write for YieldingBuffer {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.bytes.extend_from_slice(bytes);
+        if self.bytes.len() >= self.next_yield {
+            self.next_yield = self.bytes.len() + YIELD_EVERY;
+            if Instant::now() < self.deadline {
+                thread::yield_now();
+            }
+        }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// No document is rendered while the others of its kind take more than this.
+const ROOM: usize = 4 << 20;
+/// A reader that takes longer is cut off, if another waits. Prometheus allows a scrape 10 s.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(3);
+const POLL: Duration = Duration::from_millis(10);
+/// Encoding this much takes about 60 µs.
+const YIELD_EVERY: usize = 8 << 10;
+/// A probe of `/healthz` waits behind a scrape, and Kubernetes gives it a second.
+const YIELD_FOR: Duration = Duration::from_millis(500);
 
 #[cfg(test)]
 mod tests {
-    use http_body_util::BodyExt;
-
     use super::*;
 
-    fn text(size: usize) -> impl FnOnce() -> String {
-        move || "x".repeat(size)
-    }
-
-    async fn read(reader: Reader) -> Option<usize> {
-        Some(reader.collect().await.ok()?.to_bytes().len())
-    }
-
     #[tokio::test]
-    async fn the_document_that_was_unread_longest_makes_room() {
-        let (documents, latest) = (Documents::default(), Latest::default());
-        let mut first = documents.get(&latest, text(LIMIT / 2)).await;
-        let second = documents.get(&latest, text(LIMIT / 2)).await;
-        first.frame().await.unwrap().unwrap();
-        let third = documents.get(&latest, text(LIMIT / 2)).await;
-        assert_eq!(read(first).await, Some(LIMIT / 2 - PIECE));
-        assert_eq!(read(second).await, None);
-        assert_eq!(read(third).await, Some(LIMIT / 2));
-    }
-
-    #[tokio::test]
-    async fn a_document_beyond_the_limit_is_kept_only_while_it_is_read() {
-        let (documents, latest) = (Documents::default(), Latest::default());
-        let large = documents.get(&latest, text(2 * LIMIT)).await;
-        let last_read = large.document.state().last_read;
-        documents.get(&Latest::default(), text(SMALL)).await;
-        assert!(!documents.shrink_to(0, PATIENCE, last_read));
-        documents.sweep(last_read);
-        assert_eq!(read(large).await, Some(2 * LIMIT));
-
-        let unread = documents.get(&latest, text(2 * LIMIT)).await;
-        documents.sweep(Instant::now() + MAX_WAIT);
-        assert_eq!(read(unread).await, None);
-    }
-
-    #[tokio::test]
-    async fn requests_that_waited_together_share_a_document() {
-        let (documents, latest) = (Documents::default(), Latest::default());
-        let busy = latest.0.lock().await;
-        let get = || documents.get(&latest, text(LIMIT));
-        let release = async {
-            sleep(Duration::from_millis(1)).await;
-            drop(busy);
+    async fn those_who_wait_behind_a_stalled_reader_share_a_document_once_it_is_cut_off() {
+        let documents = Documents::default();
+        let (stalled, waiting) = (CancellationToken::new(), CancellationToken::new());
+        let unread = documents.get(Some(1), &stalled, async { vec![0; ROOM + 1] }).await;
+        documents.0.lock().await[0].rendered -= WRITE_TIMEOUT;
+        let close = async {
+            stalled.cancelled().await;
+            drop(unread);
         };
-        let (one, other, ()) = tokio::join!(get(), get(), release);
-        assert!(Arc::ptr_eq(&one.document, &other.document));
-        assert_eq!((read(one).await, read(other).await), (Some(LIMIT), Some(LIMIT)));
+        let get = |key, byte| documents.get(key, &waiting, async move { vec![byte] });
+        let (a, b, c, d, e, ()) = tokio::join!(
+            biased; get(Some(1), 1), get(Some(1), 2), get(Some(2), 3), get(None, 4), get(None, 5), close
+        );
+        assert_eq!([a, b, c, d, e].concat(), [1, 1, 3, 4, 5]);
+        assert!(!waiting.is_cancelled());
     }
 }

@@ -1,12 +1,15 @@
 //! The lists of open requests and of recent misses, and their JSON.
 
+use std::io::Write;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use tokio::sync::Mutex;
 
-use super::yielding::YieldingBuffer;
+use super::documents::write_politely;
+use crate::export::RecentMisses;
+use crate::export::metrics::public_id;
 use crate::meter::record::Record;
 use crate::proxy::observe::OpenRequest;
 use crate::proxy::{Lister, Listing};
@@ -29,7 +32,7 @@ impl ListingCache {
         Self { lister, latest: Mutex::default() }
     }
 
-    /// Gives a listing with the oldest `limit` requests, and perhaps more.
+    /// Gives a listing with the oldest `limit` requests, and perhaps more. Its ids are public.
     pub(super) async fn get(&self, limit: usize) -> Arc<Listing> {
         let wanted = Instant::now();
         let mut latest = self.latest.lock().await;
@@ -40,7 +43,12 @@ impl ListingCache {
             return cached.listing.clone();
         }
         let asked = Instant::now();
-        let listing = Arc::new(self.lister.list(limit).await);
+        let mut listing = self.lister.list(limit).await;
+        for request in &mut listing.requests {
+            let ids = request.request_id.iter_mut().chain(&mut request.upstream_request_id);
+            ids.for_each(|id| *id = public_id(id).into());
+        }
+        let listing = Arc::new(listing);
         *latest = Some(Cached { asked, limit, listing: listing.clone() });
         listing
     }
@@ -51,6 +59,18 @@ impl ListingCache {
             latest.take_if(|cached| now >= cached.asked + MAX_AGE);
         }
     }
+}
+
+/// The recent misses, newest first, with their public ids.
+pub(super) fn public_misses(misses: &RecentMisses) -> Vec<Arc<Record>> {
+    let mut misses = misses.newest_first();
+    for record in &mut misses {
+        let Record { request_id, upstream_request_id, .. } = Arc::make_mut(record);
+        for id in request_id.iter_mut().chain(upstream_request_id) {
+            id.truncate(public_id(id).len());
+        }
+    }
+    misses
 }
 
 /// Reads `limit` from a query string. One above the maximum counts as the maximum.
@@ -95,12 +115,11 @@ pub(super) fn misses_json(misses: &[Arc<Record>], limit: usize) -> Vec<u8> {
     json_line(&Body { misses: &misses[..limit.min(misses.len())] })
 }
 
-fn json_line(body: &impl Serialize) -> Vec<u8> {
-    let mut out = YieldingBuffer::new();
-    serde_json::to_writer(&mut out, body).expect("the lists have no value that JSON lacks");
-    let mut line = out.into_bytes();
-    line.push(b'\n');
-    line
+pub(super) fn json_line(body: &(impl Serialize + Sync)) -> Vec<u8> {
+    write_politely(|out| {
+        serde_json::to_writer(&mut *out, body)?;
+        writeln!(out)
+    })
 }
 
 const DEFAULT_LIMIT: usize = 200;

@@ -6,7 +6,7 @@ use enum_map::{Enum, EnumMap};
 
 use super::histogram::nanoseconds;
 
-/// A window keeps a counter for each variant of `K` over the last `length` of time.
+/// Keeps a counter for each variant of `K` over the last `length` of time.
 ///
 /// Time is cut into slots of a sixtieth of that length, which are numbered from the start.
 pub(super) struct Window<K: Enum> {

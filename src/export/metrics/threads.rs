@@ -1,6 +1,6 @@
 //! What each traffic thread reports on its tick: how late it was, and which requests are open.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use crate::meter::record::Phase;
 /// How often a traffic thread visits its open requests.
 pub const TICK: Duration = Duration::from_millis(250);
 
-/// This sums up one thread's open requests, by the index of their upstream and their model's label.
+/// One thread's open requests, by the index of their upstream and their model's label.
 #[derive(Default)]
 pub struct OpenRequests(HashMap<(usize, Arc<str>), OpenCounts>);
 
@@ -25,18 +25,9 @@ impl OpenRequests {
     ) {
         self.0.entry((upstream, model.clone())).or_default().add(phase, 1, silence);
     }
-
-    /// The open requests of one upstream, with their model's label.
-    pub(super) fn of_upstream(
-        &self,
-        upstream: usize,
-    ) -> impl Iterator<Item = (&Arc<str>, &OpenCounts)> {
-        let entries = self.0.iter().filter(move |((index, _), _)| *index == upstream);
-        entries.map(|((_, model), open)| (model, open))
-    }
 }
 
-/// This sums up the open requests of one upstream and model.
+/// The open requests of one upstream and model.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct OpenCounts {
     pub requests: EnumMap<Phase, u64>,
@@ -44,7 +35,7 @@ pub struct OpenCounts {
 }
 
 impl OpenCounts {
-    pub(super) fn merge(&mut self, other: &Self) {
+    fn merge(&mut self, other: &Self) {
         for (phase, &requests) in &other.requests {
             self.add(phase, requests, other.longest_silence[phase]);
         }
@@ -56,10 +47,10 @@ impl OpenCounts {
     }
 }
 
-/// This holds a traffic thread's last tick, and how late its recent ticks were.
+/// A traffic thread's last tick, and how late its recent ticks were.
 #[derive(Default)]
 pub(super) struct ThreadHealth {
-    pub(super) open: OpenRequests,
+    open: OpenRequests,
     last_tick: Duration,
     /// The worst lateness in the period that has the last tick.
     worst_lateness: Duration,
@@ -76,6 +67,13 @@ impl ThreadHealth {
         self.worst_lateness = self.worst_lateness.max(lateness);
         self.last_tick = now;
         self.open = open;
+    }
+
+    /// Adds the requests that were open for one upstream to those of other threads.
+    pub(super) fn add_open(&self, upstream: usize, by_model: &mut BTreeMap<Arc<str>, OpenCounts>) {
+        for ((_, model), open) in self.open.0.iter().filter(|((index, _), _)| *index == upstream) {
+            by_model.entry(model.clone()).or_default().merge(open);
+        }
     }
 
     /// The worst recent lateness. A stuck thread reports nothing, so an overdue tick counts too.

@@ -7,22 +7,26 @@
 //! gets a label only from a 2xx answer, and only while its cap has room. Otherwise it counts as
 //! `other`. Idle series expire, which makes room again.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
+use std::hash::Hash;
 use std::sync::Arc;
 use std::time::Duration;
 
 use enum_map::{Enum, EnumMap};
+use slab::Slab;
 use strum::IntoStaticStr;
 
-use super::exemplars::Exemplars;
-use super::observations::Observations;
-use super::table::Table;
+use super::histogram::{Exemplars, Observations, RequestIds, nanoseconds};
+use super::layout::{Layout, Measure};
+use super::scrapers::{Birth, View};
+use super::snapshot::{GroupSnapshot, LabelSetSnapshot, Rates};
 use super::window::Window;
 use crate::config;
-use crate::export::metrics::layout::{Layout, Measure};
-use crate::meter::record::{FinishReason, Operation, Outcome, TokenSource, Verdict};
+use crate::meter::record::{
+    FinishReason, Operation, Outcome, Record, Seconds, TokenSource, Verdict,
+};
 
-/// These are the labels that a request asks for. A cap may turn some of them into `other`.
+/// The labels that a request asks for. A cap may turn some of them into `other`.
 pub struct RequestLabels<'a> {
     pub model: Option<&'a str>,
     pub operation: Operation,
@@ -49,7 +53,7 @@ impl RequestLabels<'_> {
     }
 }
 
-/// A group is identified by these labels, which all of its series carry.
+/// The labels that all series of a group carry.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct GroupKey {
     pub upstream: Arc<str>,
@@ -58,17 +62,19 @@ pub struct GroupKey {
     pub slo: Arc<str>,
 }
 
-/// A group holds the series that carry the labels of a [`GroupKey`] and no custom labels.
+/// The series of a group that have no custom labels.
 pub(super) struct Group {
-    pub(super) totals: GroupTotals,
+    totals: GroupTotals,
     /// One for each configured window.
-    pub(super) windows: Vec<Window<WindowCounter>>,
+    windows: Vec<Window<WindowCounter>>,
+    /// A histogram of what only some servers tell begins with its first observation.
+    optional_births: EnumMap<Measure, Birth>,
 }
 
 impl Group {
     fn new(layout: &Layout) -> Self {
         let windows = layout.windows.iter().map(|window| Window::new(window.length)).collect();
-        Self { totals: GroupTotals::default(), windows }
+        Self { totals: GroupTotals::default(), windows, optional_births: EnumMap::default() }
     }
 
     /// Adds `amount` to a counter in every window.
@@ -77,9 +83,71 @@ impl Group {
             window.add(now, counter, amount);
         }
     }
+
+    pub(super) fn observe(&mut self, measure: Measure, value: u64, layout: &Layout) {
+        self.totals.observations[measure].observe(measure, value, layout);
+    }
+
+    pub(super) fn take_gaps(&mut self, gaps: &mut Observations) {
+        self.totals.observations[Measure::ChunkGap].take_from(gaps);
+    }
+
+    /// Counts the parts of a record that have no custom labels and no window.
+    pub(super) fn count_record(&mut self, record: &Record, layout: &Layout) {
+        if let Some(source) = record.input_tokens_source {
+            self.totals.input_sources[source] += 1;
+        }
+        if let Some(source) = record.output_tokens_source {
+            self.totals.output_sources[source] += 1;
+        }
+        if let Some(reason) = record.finish_reason {
+            self.totals.finish_reasons[reason] += 1;
+        }
+
+        let time = |time: Option<Seconds>| time.map(|Seconds(time)| nanoseconds(time));
+        let if_completed =
+            |value: Option<u64>| value.filter(|_| record.outcome == Outcome::Completed);
+        let tpot = (Measure::Tpot, if_completed(time(record.tpot_seconds)));
+        let duration = (Measure::Duration, if_completed(time(record.duration_seconds)));
+        for (measure, value) in [
+            tpot,
+            duration,
+            (Measure::InputTokens, if_completed(record.input_tokens)),
+            (Measure::OutputTokens, if_completed(record.output_tokens)),
+            (Measure::ServerQueue, time(record.queue_seconds)),
+            (Measure::ServerPrefill, time(record.prefill_seconds)),
+        ] {
+            if let Some(value) = value {
+                self.observe(measure, value, layout);
+            }
+        }
+
+        // Even TTFT gets its exemplar only now, when the request has all its ids and a line in the
+        // log for the exemplar to lead to.
+        let Some(request) = RequestIds::of(record) else { return };
+        for (measure, value) in [(Measure::Ttft, time(record.ttft_seconds)), tpot, duration] {
+            if let Some(value) = value {
+                self.totals.exemplars[measure].observe(layout.edges(measure), value, &request);
+            }
+        }
+    }
+
+    fn snapshot(&mut self, key: &Arc<GroupKey>, is_new: bool, view: View) -> GroupSnapshot {
+        let mut totals = if is_new { GroupTotals::default() } else { self.totals.clone() };
+        let mut has_series = EnumMap::from_fn(|measure: Measure| !measure.is_optional());
+        for (measure, birth) in &mut self.optional_births {
+            if measure.is_optional() && self.totals.observations[measure].classic().count() > 0 {
+                has_series[measure] = true;
+                if birth.is_new(view) {
+                    totals.observations[measure] = Observations::default();
+                }
+            }
+        }
+        let rates = self.windows.iter().map(|window| Rates::from(window.rates(view.now)));
+        GroupSnapshot { key: key.clone(), totals, has_series, rates: rates.collect() }
+    }
 }
 
-/// These are a group's histograms and counters since the group was created.
 #[derive(Clone, Debug, Default)]
 pub struct GroupTotals {
     pub observations: EnumMap<Measure, Observations>,
@@ -91,13 +159,6 @@ pub struct GroupTotals {
     pub finish_reasons: EnumMap<FinishReason, u64>,
 }
 
-impl GroupTotals {
-    pub(super) fn observe(&mut self, measure: Measure, value: u64, layout: &Layout) {
-        self.observations[measure].observe(measure, value, layout);
-    }
-}
-
-/// Each of a group's sliding windows counts these things.
 #[derive(Clone, Copy, Enum)]
 pub enum WindowCounter {
     Completed,
@@ -108,14 +169,13 @@ pub enum WindowCounter {
     Missed,
 }
 
-/// A label set is identified by its group's index and the values of the custom labels.
 #[derive(PartialEq, Eq, Hash)]
-pub(super) struct LabelSetKey {
-    pub(super) group: usize,
-    pub(super) values: Arc<[String]>,
+struct LabelSetKey {
+    group: usize,
+    values: Arc<[String]>,
 }
 
-/// These are the counters of a label set. Only they carry the custom labels.
+/// The only series that carry the custom labels.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Counters {
     pub outcomes: EnumMap<Outcome, u64>,
@@ -145,7 +205,7 @@ impl Counters {
     }
 }
 
-/// A cap limits the number of models, or of label sets, that have labels of their own.
+/// A limit on the number of models, or of label sets, that have labels of their own.
 #[derive(Clone, Copy, Enum, IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 pub enum Cap {
@@ -153,20 +213,20 @@ pub enum Cap {
     Headers,
 }
 
-/// A handle points to a request's series, which do not expire until it is released.
+/// Points to a request's series, which do not expire until it is released.
 #[derive(Clone, Copy)]
 pub(super) struct SeriesHandle {
-    pub(super) group: usize,
-    pub(super) label_set: usize,
+    group: usize,
+    label_set: usize,
 }
 
-/// This holds all groups and label sets, and decides which labels a request gets.
+/// Holds all groups and label sets, and decides which labels a request gets.
 pub(super) struct Series {
-    pub(super) config: config::LabelConfig,
-    pub(super) groups: Table<GroupKey, Group>,
-    pub(super) label_sets: Table<LabelSetKey, Counters>,
+    config: config::LabelConfig,
+    groups: Table<GroupKey, Group>,
+    label_sets: Table<LabelSetKey, Counters>,
     /// How many requests each cap has turned into `other`.
-    pub(super) overflows: EnumMap<Cap, u64>,
+    overflows: EnumMap<Cap, u64>,
     /// The models that count against `max_models`.
     models: HashSet<Arc<str>>,
     /// How many label sets count against `max_header_sets`.
@@ -175,7 +235,7 @@ pub(super) struct Series {
     other: Placeholder,
 }
 
-/// A placeholder is `unknown` or `other` as a label's value. It counts against no cap.
+/// `unknown` or `other` as a label's value. It counts against no cap.
 struct Placeholder {
     model: Arc<str>,
     /// The same word, once for each custom label.
@@ -200,6 +260,40 @@ impl Series {
             other: Placeholder::new(OTHER, &config),
             config,
         }
+    }
+
+    pub(super) fn configure(&mut self, config: config::LabelConfig) {
+        self.config = config;
+    }
+
+    pub(super) fn key(&self, handle: SeriesHandle) -> &GroupKey {
+        self.groups.key(handle.group)
+    }
+
+    pub(super) fn group(&mut self, handle: SeriesHandle) -> &mut Group {
+        self.groups.value_mut(handle.group)
+    }
+
+    pub(super) fn counters(&mut self, handle: SeriesHandle) -> &mut Counters {
+        self.label_sets.value_mut(handle.label_set)
+    }
+
+    pub(super) fn overflows(&self) -> EnumMap<Cap, u64> {
+        self.overflows
+    }
+
+    pub(super) fn group_snapshots(&mut self, view: View) -> Vec<GroupSnapshot> {
+        let rows = self.groups.rows.iter_mut();
+        rows.map(|(_, row)| row.value.snapshot(&row.key, row.birth.is_new(view), view)).collect()
+    }
+
+    pub(super) fn label_set_snapshots(&mut self, view: View) -> Vec<LabelSetSnapshot> {
+        let snapshots = self.label_sets.rows.iter_mut().map(|(_, row)| LabelSetSnapshot {
+            key: self.groups.key(row.key.group).clone(),
+            values: row.key.values.clone(),
+            counters: row.birth.show(&row.value, view),
+        });
+        snapshots.collect()
     }
 
     /// Finds or creates a request's series, and keeps them until [`Self::release`].
@@ -229,8 +323,8 @@ impl Series {
         if labels.custom.iter().all(Option::is_none) {
             return true;
         }
-        let group = self.groups.index_of(&labels.group_key(upstream, model.clone()));
-        group.is_some_and(|group| self.label_sets.contains(&labels.label_set_key(group)))
+        let group = self.groups.indices.get(&labels.group_key(upstream, model.clone()));
+        group.is_some_and(|&group| self.label_sets.contains(&labels.label_set_key(group)))
     }
 
     pub(super) fn release(&mut self, handle: SeriesHandle, now: Duration) {
@@ -238,17 +332,18 @@ impl Series {
         self.label_sets.release(handle.label_set, now);
     }
 
+    /// The label of a model, or `other` while it has none. This never creates a label.
+    pub(super) fn model_label(&self, model: Option<&str>) -> &Arc<str> {
+        self.existing_model_label(model).unwrap_or(&self.other.model)
+    }
+
     /// The label of a model, or `None` if the model is allowed one of its own but has none yet.
-    pub(super) fn existing_model_label(&self, model: Option<&str>) -> Option<&Arc<str>> {
+    fn existing_model_label(&self, model: Option<&str>) -> Option<&Arc<str>> {
         match model {
             None | Some(UNKNOWN) => Some(&self.unknown.model),
             Some(name) if name == OTHER || !self.is_allowed(name) => Some(&self.other.model),
             Some(name) => self.config.named_models.get(name).or_else(|| self.models.get(name)),
         }
-    }
-
-    pub(super) fn other_model(&self) -> &Arc<str> {
-        &self.other.model
     }
 
     /// Drops idle series, and gives their room under the caps back.
@@ -258,8 +353,8 @@ impl Series {
         self.label_sets.expire(now);
         self.groups.expire(now);
         self.capped_label_sets =
-            self.label_sets.iter().filter(|(key, _)| !self.is_placeholder(&key.values)).count();
-        let in_use = self.groups.iter().map(|(key, _)| &key.model);
+            self.label_sets.indices.keys().filter(|key| !self.is_placeholder(&key.values)).count();
+        let in_use = self.groups.indices.keys().map(|key| &key.model);
         self.models = in_use.filter(|&model| self.models.contains(model)).cloned().collect();
     }
 
@@ -311,9 +406,78 @@ impl Series {
     }
 }
 
+/// Finds a row by its key once, and from then on by its index, which needs no hashing.
+///
+/// An index is valid from [`Self::acquire`] until [`Self::release`]. A row expires when no request
+/// has used it for an hour.
+struct Table<K, V> {
+    indices: HashMap<Arc<K>, usize>,
+    rows: Slab<Row<K, V>>,
+}
+
+struct Row<K, V> {
+    key: Arc<K>,
+    value: V,
+    birth: Birth,
+    /// How many requests have acquired the row and not yet released it.
+    users: usize,
+    last_released: Duration,
+}
+
+impl<K: Eq + Hash, V> Table<K, V> {
+    fn contains(&self, key: &K) -> bool {
+        self.indices.contains_key(key)
+    }
+
+    fn key(&self, index: usize) -> &Arc<K> {
+        &self.rows[index].key
+    }
+
+    fn value_mut(&mut self, index: usize) -> &mut V {
+        &mut self.rows[index].value
+    }
+
+    /// Finds or adds the row of `key`, keeps it from expiring, and returns its index.
+    fn acquire(&mut self, key: K, new_value: impl FnOnce() -> V) -> usize {
+        let index = match self.indices.get(&key) {
+            Some(&index) => index,
+            None => self.insert(key, new_value()),
+        };
+        self.rows[index].users += 1;
+        index
+    }
+
+    fn release(&mut self, index: usize, now: Duration) {
+        let row = &mut self.rows[index];
+        row.users -= 1;
+        row.last_released = row.last_released.max(now);
+    }
+
+    fn expire(&mut self, now: Duration) {
+        self.rows.retain(|_, row| row.users > 0 || now < row.last_released + MAX_IDLE);
+        self.indices.retain(|_, &mut index| self.rows.contains(index));
+    }
+
+    fn insert(&mut self, key: K, value: V) -> usize {
+        let key = Arc::new(key);
+        let birth = Birth::default();
+        let row = Row { key: key.clone(), value, birth, users: 0, last_released: Duration::ZERO };
+        let index = self.rows.insert(row);
+        self.indices.insert(key, index);
+        index
+    }
+}
+
+impl<K, V> Default for Table<K, V> {
+    fn default() -> Self {
+        Self { indices: HashMap::new(), rows: Slab::new() }
+    }
+}
+
 const MAX_OVERCOUNT: u64 = 1000;
 const UNKNOWN: &str = "unknown";
 const OTHER: &str = "other";
+const MAX_IDLE: Duration = Duration::from_hours(1);
 
 #[cfg(test)]
 mod tests {

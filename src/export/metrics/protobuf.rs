@@ -4,8 +4,8 @@ use std::io::{self, Write};
 
 use prost::Message;
 
-use crate::export::metrics::model::{self, Distribution, Family, Kind, Label, Value};
-use crate::export::metrics::store::native::NativeHistogram;
+use super::collect::{self, Distribution, Family, Kind, Label, Value};
+use super::histogram::NativeHistogram;
 
 pub(super) fn write_family(out: &mut impl Write, family: &Family<'_>) -> io::Result<()> {
     let kind = family.metadata.kind;
@@ -22,7 +22,7 @@ pub(super) fn write_family(out: &mut impl Write, family: &Family<'_>) -> io::Res
     out.write_all(&message.encode_length_delimited_to_vec())
 }
 
-fn metric(sample: &model::Sample<'_>, kind: Kind) -> Metric {
+fn metric(sample: &collect::Sample<'_>, kind: Kind) -> Metric {
     let mut metric = Metric { label: label_pairs(&sample.labels), ..Metric::default() };
     match &sample.value {
         &Value::Number(value) if kind == Kind::Counter => metric.counter = Some(Number { value }),
@@ -72,7 +72,7 @@ fn add_native_buckets(histogram: &mut Histogram, native: &NativeHistogram) {
     }
 }
 
-fn exemplar(exemplar: &model::Exemplar<'_>) -> Exemplar {
+fn exemplar(exemplar: &collect::Exemplar<'_>) -> Exemplar {
     let time = exemplar.time;
     Exemplar {
         label: label_pairs(&exemplar.labels),
@@ -124,7 +124,7 @@ struct LabelPair {
     value: String,
 }
 
-/// This stands for both `Gauge` and `Counter`.
+/// Stands for both `Gauge` and `Counter`.
 #[derive(PartialEq, Message)]
 struct Number {
     #[prost(double, required, tag = "1")]
@@ -191,7 +191,7 @@ struct Timestamp {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::export::metrics::model::{Metadata, Sample};
+    use crate::export::metrics::collect::{Metadata, Sample};
 
     #[test]
     fn a_counter_at_zero_has_its_type_and_its_value() {
