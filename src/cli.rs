@@ -1,6 +1,7 @@
-//! The command line.
+//! The command line, with one file for each command.
 
 mod budget;
+mod check;
 mod compare;
 mod demo;
 mod logs;
@@ -12,12 +13,11 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::error::{ContextKind, ErrorKind};
-use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
 use tracing::level_filters::LevelFilter;
 
 use crate::base::diagnostics::{self, Diagnostics, LogFormat};
-use crate::config::Flags;
 use crate::view;
 
 /// A transparent metering proxy for LLM inference servers.
@@ -39,24 +39,13 @@ struct Cli {
     )]
     log_level: LevelFilter,
     #[command(flatten)]
-    proxy: ProxyArgs,
-}
-
-/// These are the arguments that the proxy and `check` share.
-#[derive(Args)]
-struct ProxyArgs {
-    /// How to write on standard error; json is one object a line, with time, level and message
-    #[arg(long, env = LOG_FORMAT_VARIABLE, value_name = "FORMAT", display_order = 101)]
-    #[arg(value_enum, default_value_t)]
-    log_format: LogFormat,
-    #[command(flatten)]
-    flags: Flags,
+    proxy: run::RunArgs,
 }
 
 #[derive(Subcommand)]
 enum Command {
     /// Validate a configuration, with its certificates and tokenizers, and bind nothing
-    Check(Box<ProxyArgs>),
+    Check(Box<check::CheckArgs>),
     /// Watch the proxy meter a simulated server under rising load; needs no model or GPU
     Demo(Box<demo::DemoArgs>),
     /// Statistics, capacity and cost from request logs
@@ -76,7 +65,7 @@ Examples:
   tokentap demo
   tokentap --upstream http://127.0.0.1:8000
   tokentap --upstream http://127.0.0.1:8000 --slo-ttft 500ms --slo-tpot 50ms --request-log requests.jsonl
-  tokentap check --config tokentap.toml
+  tokentap check --upstream http://127.0.0.1:8000 --probe
   tokentap report requests.jsonl --format html > report.html
   tokentap compare old.jsonl new.jsonl --fail-above 10%
   tokentap budget requests.jsonl --by tenant";
@@ -93,40 +82,28 @@ pub fn main() -> ExitCode {
 }
 
 fn dispatch(cli: Cli) -> Result<ExitCode, String> {
-    // It is no error if the reader closes the pipe early, as `head` does.
-    let print = |text: &[u8]| _ = io::stdout().write_all(text);
-    let result = match cli.command {
-        None => {
-            cli.proxy.log_format.install();
-            let _diagnostics =
-                Diagnostics::start(cli.log_level).map_err(|error| error.to_string())?;
-            run::run(cli.proxy.flags)
-        }
-        Some(Command::Check(args)) => {
-            args.log_format.install();
-            let (summary, warnings) = run::check(&args.flags)?;
-            for warning in &warnings {
-                diagnostics::warning(warning);
-            }
-            print(format!("{summary}\n").as_bytes());
-            Ok(())
-        }
+    match cli.command {
+        None => run::run(cli.proxy, cli.log_level)?,
+        Some(Command::Check(args)) => return Ok(check::run(*args)?),
         Some(Command::Demo(args)) => {
-            let _diagnostics =
-                Diagnostics::start(LevelFilter::WARN).map_err(|error| error.to_string())?;
-            demo::run(*args)
+            let _diagnostics = Diagnostics::start(LevelFilter::WARN).map_err(run::cannot_start)?;
+            demo::run(*args)?;
         }
-        Some(Command::Report(args)) => view::report::run(*args),
+        Some(Command::Report(args)) => view::report::run(*args)?,
         Some(Command::Compare(args)) => return view::report::compare(*args),
-        Some(Command::Budget(args)) => budget::run(*args),
+        Some(Command::Budget(args)) => budget::run(*args)?,
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "tokentap", &mut script);
-            print(&script);
-            Ok(())
+            print(script);
         }
-    };
-    result.map(|()| ExitCode::SUCCESS)
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// It is no error if the reader closes the pipe early, as `head` does.
+fn print(text: impl AsRef<[u8]>) {
+    _ = io::stdout().write_all(text.as_ref());
 }
 
 fn parse() -> Result<Cli, String> {

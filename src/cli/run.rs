@@ -1,46 +1,60 @@
-//! Start-up, signals and shutdown.
+//! The proxy itself: start-up, signals and shutdown.
 
 mod ports;
 mod reload;
-mod trim;
 
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use clap::Args;
 use tokio::net::TcpListener;
 use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
+use tracing::level_filters::LevelFilter;
 use tracing::{info, warn};
 
-use crate::base::queue;
-use crate::config::{Config, Flags, Shutdown};
-use crate::export::log::{self, RequestLog};
-use crate::export::metrics::{self, Metrics};
+use crate::base::diagnostics::{Diagnostics, LogFormat};
+use crate::base::memory;
+use crate::config::{self, Config, Flags, Shutdown};
+use crate::export::log::RequestLog;
+use crate::export::metrics::{Metrics, resident_bytes};
 use crate::export::otlp::{Collector, SpanExporter};
 use crate::export::{Forecaster, RecentMisses, Sinks};
+use crate::net::systemd;
+use crate::proxy::discovery::Discovery;
 use crate::proxy::tokens::TokenizerCache;
 use crate::proxy::{self, LoadedConfig, Proxy, Workers};
 use crate::view::admin::Admin;
-use ports::{Closer, Ports};
+use ports::{CannotListen, Closer, Ports};
 use reload::Reloader;
 
+#[derive(Args)]
+pub(super) struct RunArgs {
+    /// How to write on standard error; json is one object a line, with time, level and message
+    #[arg(long, env = super::LOG_FORMAT_VARIABLE, value_name = "FORMAT", display_order = 101)]
+    #[arg(value_enum, default_value_t)]
+    pub(super) log_format: LogFormat,
+    #[command(flatten)]
+    pub(super) flags: Flags,
+}
+
 /// Runs the proxy until a signal ends it.
-pub fn run(flags: Flags) -> Result<(), String> {
-    runtime()?.block_on(async {
+pub(super) fn run(args: RunArgs, log_level: LevelFilter) -> Result<(), Error> {
+    args.log_format.install();
+    let _diagnostics = Diagnostics::start(log_level)?;
+    block_on(async {
         // The signals are caught before any port opens, so that whoever sees a port may send one.
-        let mut signals = Signals::new().map_err(cannot_start)?;
-        let mut hangups = signal(SignalKind::hangup()).map_err(cannot_start)?;
+        let mut signals = Signals::new()?;
+        let mut hangups = signal(SignalKind::hangup())?;
         // A log that reaches `ulimit -f` is like a full disk, and no reason to die.
-        let _too_large = signal(SignalKind::from_raw(libc::SIGXFSZ)).map_err(cannot_start)?;
-        let app = App::start(flags)?;
+        let _too_large = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
+        let app = App::start(args.flags)?;
         app.announce();
-        tokio::spawn(trim::keep_trimming(app.proxy.clone()));
-        // From here on this thread only serves the admin port.
-        queue::give_way();
+        tokio::spawn(keep_trimming(app.proxy.clone()));
         loop {
             tokio::select! {
                 _ = hangups.recv() => app.reloader.request(),
@@ -49,29 +63,19 @@ pub fn run(flags: Flags) -> Result<(), String> {
         }
         app.shut_down(signals.next()).await;
         Ok(())
-    })
+    })?
 }
 
-/// Loads all that a start would, and binds nothing. Returns a summary and the warnings.
-pub fn check(flags: &Flags) -> Result<(String, Vec<String>), String> {
-    let mut config =
-        LoadedConfig::load(Config::load(flags)?, &mut TokenizerCache::default())?.config;
-    config.otlp.as_ref().map(Collector::new).transpose()?;
-    // This is only a warning, since a file is often checked on another host than the one that runs it.
-    config
-        .warnings
-        .extend(config.request_log.as_ref().and_then(log::why_unwritable).map(String::from));
-    let series = metrics::max_series(&config, Instant::now());
-    let summary = format!(
-        "The configuration is valid. It can cause at most {series} series, \
-         and one for each upstream and HTTP status."
-    );
-    Ok((summary, config.warnings))
+/// Does not wait for blocking work that is left, such as the loading of a tokenizer.
+pub(super) fn block_on<T>(work: impl Future<Output = T>) -> Result<T, Error> {
+    let runtime = runtime()?;
+    let result = runtime.block_on(work);
+    runtime.shutdown_background();
+    Ok(result)
 }
 
-/// The runtime of the main thread, which serves the admin port.
-pub fn runtime() -> Result<Runtime, String> {
-    Builder::new_current_thread().enable_all().build().map_err(cannot_start)
+pub fn runtime() -> Result<Runtime, Error> {
+    Ok(Builder::new_current_thread().enable_all().build()?)
 }
 
 /// A running proxy with its admin port.
@@ -88,49 +92,51 @@ pub struct App {
 }
 
 impl App {
-    /// The admin port is served on the current runtime.
-    pub fn start(flags: Flags) -> Result<Self, String> {
+    /// The admin port and discovery run on the current runtime.
+    pub fn start(mut flags: Flags) -> Result<Self, Error> {
         proxy::raise_descriptor_limit();
+        let inherited = systemd::listeners().map_err(Error::Systemd)?;
+        // The first socket is the main port, and so also gives the default instance its name.
+        flags.listen = inherited.first().map(|it| it.local_addr()).transpose()?.or(flags.listen);
         let mut tokenizers = TokenizerCache::default();
         let file = reload::fingerprint(flags.config.as_deref());
         let loaded = LoadedConfig::load(Config::load(&flags)?, &mut tokenizers)?;
         let config = &loaded.config;
 
         let metrics = Metrics::new(config, Instant::now());
-        let log = RequestLog::spawn(metrics.clone()).map_err(cannot_start)?;
+        let log = RequestLog::spawn(metrics.clone())?;
         log.open(config.request_log.as_ref())?;
         let collector = config.otlp.as_ref().map(Collector::new).transpose()?;
         let spans = collector.map(|it| SpanExporter::spawn(it, &config.instance, metrics.clone()));
-        let spans = spans.transpose().map_err(cannot_start)?;
+        let spans = spans.transpose()?;
 
         // The ports come last, since a start that fails must not take another tap's connections.
-        let Ports { traffic: listeners, admin: admin_socket, closer } = Ports::open(config)?;
+        let Ports { traffic: listeners, admin: admin_socket, closer } =
+            Ports::open(config, inherited)?;
         let addresses = listeners.iter().map(|listener| listener.socket.local_addr());
-        let addresses = addresses.collect::<Result<_, _>>().map_err(cannot_start)?;
-        let admin_address = admin_socket.local_addr().map_err(cannot_start)?;
+        let addresses = addresses.collect::<Result<_, _>>()?;
+        let admin_address = admin_socket.local_addr()?;
 
-        let spawn = || -> io::Result<Self> {
-            let misses = RecentMisses::default();
-            let forecaster = Forecaster::spawn(metrics.clone(), &loaded.config)?;
-            let sinks = Sinks::new(log.clone(), misses.clone(), forecaster.clone(), spans);
-            let proxy = Proxy::new(loaded, metrics.clone(), sinks)?;
-            let admin_socket = TcpListener::from_std(admin_socket)?;
-            let reloader = Reloader {
-                flags,
-                started: proxy.loaded().config.clone(),
-                tokenizers,
-                proxy: proxy.clone(),
-                metrics: metrics.clone(),
-                log,
-                forecaster,
-            };
-            let reloader = reloader.spawn(file)?;
-            let workers = Workers::spawn(proxy.clone(), listeners)?;
-            let admin = Admin::new(proxy.clone(), metrics.clone(), workers.lister.clone(), misses);
-            tokio::spawn(admin.clone().serve(admin_socket));
-            Ok(Self { metrics, addresses, admin_address, proxy, admin, reloader, workers, closer })
+        let misses = RecentMisses::default();
+        let forecaster = Forecaster::spawn(metrics.clone(), config)?;
+        let sinks = Sinks::new(log.clone(), misses.clone(), forecaster.clone(), spans);
+        let proxy = Proxy::new(loaded, metrics.clone(), sinks)?;
+        let admin_socket = TcpListener::from_std(admin_socket)?;
+        let reloader = Reloader {
+            flags,
+            started: proxy.loaded().config.clone(),
+            tokenizers,
+            proxy: proxy.clone(),
+            metrics: metrics.clone(),
+            log,
+            forecaster,
+            discovery: Discovery::spawn(proxy.loaded(), metrics.clone()),
         };
-        spawn().map_err(cannot_start)
+        let reloader = reloader.spawn(file)?;
+        let workers = Workers::spawn(proxy.clone(), listeners)?;
+        let admin = Admin::new(proxy.clone(), metrics.clone(), workers.lister.clone(), misses);
+        tokio::spawn(admin.clone().serve(admin_socket));
+        Ok(Self { metrics, addresses, admin_address, proxy, admin, reloader, workers, closer })
     }
 
     /// Runs the three stages of `[shutdown]`. Once `hurry` is ready, none of them waits.
@@ -191,6 +197,32 @@ impl App {
     }
 }
 
+/// Returns the memory that a peak of traffic took, whenever there is likely something to gain.
+///
+/// A trim holds the allocator's lock, and so delays traffic for a moment. So it waits for the end of
+/// a burst, and a steady load causes none.
+async fn keep_trimming(proxy: Arc<Proxy>) {
+    let mut trimmed_size = resident_bytes().unwrap_or_default();
+    let mut previous_size = trimmed_size;
+    let mut most_connections = 0;
+    loop {
+        sleep(TRIM_INTERVAL).await;
+        let Some(size) = resident_bytes() else { return };
+        let connections = proxy.connections().open;
+        most_connections = connections.max(most_connections);
+        // Growth may be the buffers of requests that have since become streams.
+        let has_grown = size > trimmed_size * 1.25 + SLACK_BYTES;
+        let has_emptied = most_connections > 2 * connections + SLACK_CONNECTIONS;
+        let is_growing = size > previous_size * 1.05;
+        previous_size = size;
+        if (has_grown && !is_growing) || has_emptied {
+            memory::return_free();
+            trimmed_size = resident_bytes().unwrap_or(size);
+            most_connections = connections;
+        }
+    }
+}
+
 /// A receiver of SIGTERM and SIGINT. Once one exists, those signals no longer end the process.
 pub struct Signals([Signal; 2]);
 
@@ -205,6 +237,32 @@ impl Signals {
     }
 }
 
-pub fn cannot_start(error: io::Error) -> String {
-    format!("cannot start: {error}; check the limits on threads and file descriptors")
+/// Why the proxy cannot start.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Config(#[from] config::Error),
+    #[error(transparent)]
+    Listen(#[from] CannotListen),
+    #[error(
+        "cannot use the sockets from systemd: {0}; \
+         give the socket unit only TCP ports in ListenStream=, and Accept=no"
+    )]
+    Systemd(#[source] io::Error),
+    #[error("cannot start: {0}; check the limits on threads and file descriptors")]
+    Resources(#[from] io::Error),
 }
+
+impl From<Error> for String {
+    fn from(error: Error) -> Self {
+        error.to_string()
+    }
+}
+
+pub fn cannot_start(error: io::Error) -> String {
+    Error::Resources(error).into()
+}
+
+const TRIM_INTERVAL: Duration = Duration::from_millis(500);
+const SLACK_BYTES: f64 = 1e6;
+const SLACK_CONNECTIONS: usize = 50;

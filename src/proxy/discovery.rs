@@ -1,13 +1,103 @@
-//! Asks each upstream about itself, off the traffic threads.
+//! Learns each upstream's engine, limits and tokenizer from the server itself.
+//!
+//! It runs beside the admin port. Traffic only reads what is [`Known`], and never waits for it.
 
-use std::sync::Arc;
+mod advice;
+mod survey;
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, Semaphore, watch};
+use tokio::task::{JoinSet, spawn_blocking};
+use tokio::time::{sleep, timeout};
+use tracing::{debug, info};
 
-use super::tokens::Tokenizer;
+pub use advice::Gap;
+
+use super::LoadedConfig;
+use super::tokens::{LoadError, Tokenizer, TokenizerCache};
+use crate::base::queue;
+use crate::config::Config;
+use crate::export::metrics::Metrics;
 use crate::meter::record::ServerFacts;
 use crate::net::upstream::Endpoint;
+use survey::{NotReady, Revealed, TokenizerName};
+
+/// Keeps asking the upstreams of the running configuration, until it is dropped.
+pub struct Discovery(watch::Sender<Arc<LoadedConfig>>);
+
+impl Discovery {
+    /// Runs on the current runtime.
+    pub fn spawn(loaded: Arc<LoadedConfig>, metrics: Arc<Metrics>) -> Self {
+        let (sender, mut configs) = watch::channel(loaded);
+        tokio::spawn(async move {
+            let shared = Arc::new(Shared::new(Some(metrics)));
+            loop {
+                let loaded = configs.borrow_and_update().clone();
+                let mut watchers = JoinSet::new();
+                for server in loaded.servers().iter().filter(|it| it.endpoint.config.discover) {
+                    let inquiry = Inquiry::new(server, &loaded.config, &shared);
+                    watchers.spawn(inquiry.repeat());
+                }
+                if configs.changed().await.is_err() {
+                    return;
+                }
+            }
+        });
+        Self(sender)
+    }
+
+    /// Hands what is known to the upstreams of `next` that keep their name and URL. Call it before
+    /// `next` gets any traffic.
+    pub fn hand_over(&self, next: &LoadedConfig) {
+        let running = self.0.borrow().clone();
+        for new in next.servers().iter().filter(|new| new.endpoint.config.discover) {
+            let is_same = |old: &&Arc<Server>| {
+                let (old, new) = (&old.endpoint.config, &new.endpoint.config);
+                old.name == new.name && old.origin.value == new.origin.value
+            };
+            if let Some(old) = running.servers().iter().find(is_same).map(|old| old.known()) {
+                new.learn(old.revealed.clone(), old.loading());
+            }
+        }
+    }
+
+    /// Asks the upstreams of `next` from now on. Call it once the metrics know of `next`.
+    pub fn follow(&self, next: Arc<LoadedConfig>) {
+        self.0.send_replace(next);
+    }
+}
+
+/// What `tokentap check --probe` found at one upstream.
+pub struct Probe {
+    pub text: String,
+    pub has_answered: bool,
+}
+
+/// Asks every upstream once, also those for which discovery is off.
+pub async fn probe(loaded: &LoadedConfig) -> Vec<Probe> {
+    let shared = Arc::new(Shared::new(None));
+    let mut inquiries = JoinSet::new();
+    for (index, server) in loaded.servers().iter().enumerate() {
+        let inquiry = Inquiry::new(server, &loaded.config, &shared);
+        inquiries.spawn(async move {
+            let result = inquiry.ask().await;
+            let Inquiry { server, needs_tokenizer, .. } = inquiry;
+            let config = &server.endpoint.config;
+            let findings = match &result {
+                Ok(()) => server.known().describe(needs_tokenizer),
+                Err(reason) => format!("  {reason}.\n"),
+            };
+            let text = format!("Upstream {:?} at {}\n{findings}", config.name, config.origin.value);
+            (index, Probe { text, has_answered: !matches!(result, Err(NotReady::Silent(_))) })
+        });
+    }
+    let mut probes = inquiries.join_all().await;
+    probes.sort_by_key(|&(index, _)| index);
+    probes.into_iter().map(|(_, probe)| probe).collect()
+}
 
 /// An upstream of one configuration, with what is known of the server behind it.
 pub struct Server {
@@ -19,7 +109,7 @@ pub struct Server {
 impl Server {
     /// Starts with the facts that are configured.
     pub fn new(endpoint: Arc<Endpoint>) -> Arc<Self> {
-        let known = Known { facts: endpoint.config.declared().into(), tokenizer: None };
+        let known = Known::new(endpoint.config.declared(), Revealed::default(), Loading::NotTried);
         Arc::new(Self { endpoint, known: ArcSwap::from_pointee(known), unreachable: Notify::new() })
     }
 
@@ -32,6 +122,10 @@ impl Server {
     pub fn report_unreachable(&self) {
         self.unreachable.notify_one();
     }
+
+    fn learn(&self, revealed: Revealed, loading: Loading) {
+        self.known.store(Known::new(self.endpoint.config.declared(), revealed, loading).into());
+    }
 }
 
 /// What is known of a server at one moment.
@@ -40,23 +134,141 @@ pub struct Known {
     pub facts: Arc<ServerFacts>,
     /// The tokenizer that the server named, for the models that no configured one matches.
     pub tokenizer: Option<Arc<Tokenizer>>,
+    /// Why that tokenizer is absent, if loading it failed.
+    failure: Option<LoadFailure>,
+    revealed: Revealed,
 }
 
 impl Known {
-    /// Says what is missing, and which flag supplies it. It is `None` if no flag is known to help.
-    pub fn advice(&self, gap: Gap) -> Option<String> {
-        match gap {
-            Gap::ExactCounts => {
-                Some("Token counts are estimates: give the tap --tokenizer.".into())
-            }
-            Gap::CachedCounts => None,
+    fn new(declared: ServerFacts, revealed: Revealed, loading: Loading) -> Self {
+        let facts = ServerFacts {
+            engine: declared.engine.or(revealed.engine.map(|it| <&str>::from(it).into())),
+            engine_version: declared.engine_version.or(revealed.version.clone()),
+            slots: declared.slots.or(revealed.slots.map(u64::from)),
+            kv_tokens: declared.kv_tokens.or(revealed.kv_tokens.map(u64::from)),
+        };
+        let (tokenizer, failure) = match loading {
+            Loading::NotTried => (None, None),
+            Loading::Loaded(tokenizer) => (Some(tokenizer), None),
+            Loading::Failed(failure) => (None, Some(failure)),
+        };
+        Self { facts: facts.into(), tokenizer, failure, revealed }
+    }
+
+    fn loading(&self) -> Loading {
+        match (&self.tokenizer, self.failure) {
+            (Some(tokenizer), _) => Loading::Loaded(tokenizer.clone()),
+            (None, Some(failure)) => Loading::Failed(failure),
+            (None, None) => Loading::NotTried,
         }
     }
 }
 
-/// Something that the tap lacks for its numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Gap {
-    ExactCounts,
-    CachedCounts,
+/// What became of the tokenizer that a server named.
+enum Loading {
+    NotTried,
+    Loaded(Arc<Tokenizer>),
+    Failed(LoadFailure),
 }
+
+/// It has none of the loader's words, which may quote a file, and a server can name any file.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum LoadFailure {
+    NotFound,
+    Unusable,
+}
+
+/// The asking of one server.
+struct Inquiry {
+    server: Arc<Server>,
+    /// It is false if a configured tokenizer counts for every model.
+    needs_tokenizer: bool,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    /// A probe has none.
+    metrics: Option<Arc<Metrics>>,
+    tokenizers: Mutex<TokenizerCache>,
+    surveys: Semaphore,
+}
+
+impl Shared {
+    fn new(metrics: Option<Arc<Metrics>>) -> Self {
+        Self { metrics, tokenizers: Mutex::default(), surveys: Semaphore::new(MAX_SURVEYS) }
+    }
+}
+
+impl Inquiry {
+    fn new(server: &Arc<Server>, config: &Config, shared: &Arc<Shared>) -> Self {
+        let needs_tokenizer = config.tokenizers.iter().all(|entry| entry.model.is_some());
+        Self { server: server.clone(), needs_tokenizer, shared: shared.clone() }
+    }
+
+    async fn repeat(self) {
+        self.show_facts();
+        loop {
+            let result = self.ask().await;
+            sleep(RETRY).await;
+            match result {
+                // No marker of a restart is common to all servers, so they are simply asked again.
+                Ok(()) => _ = timeout(REFRESH - RETRY, self.server.unreachable.notified()).await,
+                Err(reason) => debug!("upstream {:?}: {reason}", self.name()),
+            }
+        }
+    }
+
+    /// What was known holds if the server is not ready.
+    async fn ask(&self) -> Result<(), NotReady> {
+        let before = self.server.known();
+        let revealed = {
+            let _permit = self.shared.surveys.acquire().await;
+            survey::survey(&self.server.endpoint, &before.revealed).await?
+        };
+        // The facts do not wait for the tokenizer, which can take seconds to load.
+        let name = revealed.tokenizer.clone().filter(|_| self.needs_tokenizer);
+        let loading =
+            if name == before.revealed.tokenizer { before.loading() } else { Loading::NotTried };
+        self.server.learn(revealed.clone(), loading);
+        self.show_facts();
+        if let Some(name) = name {
+            let loading = self.load(name).await;
+            self.server.learn(revealed, loading);
+        }
+        let summary = self.server.known().summary();
+        if summary != before.summary() {
+            info!("upstream {:?} says: {summary}", self.name());
+        }
+        Ok(())
+    }
+
+    /// Files that have not changed are not read again.
+    async fn load(&self, name: TokenizerName) -> Loading {
+        let shared = self.shared.clone();
+        let load = move || {
+            let mut cache = shared.tokenizers.lock().unwrap_or_else(PoisonError::into_inner);
+            cache.load_named(&name.source, name.revision.as_deref(), name.uses_its_template)
+        };
+        match spawn_blocking(|| queue::in_background(load)).await {
+            Ok(Ok(tokenizer)) => Loading::Loaded(tokenizer),
+            Ok(Err(LoadError::NotFound(_))) => Loading::Failed(LoadFailure::NotFound),
+            _ => Loading::Failed(LoadFailure::Unusable),
+        }
+    }
+
+    fn show_facts(&self) {
+        if let Some(metrics) = &self.shared.metrics {
+            metrics.set_facts(self.name(), self.server.known().facts.clone());
+        }
+    }
+
+    fn name(&self) -> &str {
+        &self.server.endpoint.config.name
+    }
+}
+
+/// The pause after any inquiry. Requests are estimated for about this long once a server is up.
+const RETRY: Duration = Duration::from_secs(3);
+const REFRESH: Duration = Duration::from_secs(60);
+/// Each holds one connection and one page.
+const MAX_SURVEYS: usize = 4;

@@ -98,3 +98,19 @@ async fn reloads_under_traffic_fail_no_request() {
     tap.shows("requests_total outcome=completed", 100).await;
     tap.shows("slo_class_verdicts_total verdict=good", 100).await;
 }
+
+#[tokio::test]
+async fn a_configuration_from_a_pipe_is_kept_and_its_files_are_opened_again() {
+    let upstream = Upstream::healthy();
+    let other = Upstream::new().named("other").replace("http:", "https:");
+    let config = format!("{upstream}{other}ca_file = 'ca.pem'\n[[slo]]\nname = 'piped'");
+    let script = "mv tokentap.toml text; mkfifo tokentap.toml; (cat text >tokentap.toml &)";
+    let tap = Setup::after(script, config).file("ca.pem", Authority::new("ca").pem()).start();
+
+    fs::remove_file(tap.path("requests.jsonl")).unwrap();
+    tap.reload("success").await;
+    tap.ask(chat()).await;
+    tap.logs(json!({"slo": "piped"})).await;
+    tap.write("ca.pem", "nothing");
+    tap.says("it holds no certificate").await;
+}

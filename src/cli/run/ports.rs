@@ -1,5 +1,6 @@
 //! Opens the ports, or takes them from systemd, and gives them up at shutdown.
 
+use std::fmt;
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, TcpListener};
 use std::time::Duration;
@@ -9,10 +10,10 @@ use tokio::time::sleep;
 use tracing::{debug, warn};
 
 use crate::config::Config;
-use crate::net::{self, reuse_port, systemd};
+use crate::net::{self, reuse_port};
 use crate::proxy::Listener;
 
-/// These are all the listening sockets of the process.
+/// All the listening sockets of the process.
 pub(super) struct Ports {
     /// The main port is first.
     pub(super) traffic: Vec<Listener>,
@@ -21,11 +22,11 @@ pub(super) struct Ports {
 }
 
 impl Ports {
-    pub(super) fn open(config: &Config) -> Result<Self, String> {
-        let mut inherited = systemd::listeners().map_err(|error| {
-            let fix = "give the socket unit only TCP ports in ListenStream=, and Accept=no";
-            format!("cannot use the sockets from systemd: {error}; {fix}")
-        })?;
+    /// `inherited` are the sockets from systemd, of which the first is the main port.
+    pub(super) fn open(
+        config: &Config,
+        mut inherited: Vec<TcpListener>,
+    ) -> Result<Self, CannotListen> {
         let main = if inherited.is_empty() { None } else { Some(inherited.remove(0)) };
         let mut opener = Opener { inherited, reuse_port: config.reuse_port };
         let mut closer = Closer::default();
@@ -54,7 +55,7 @@ impl Ports {
     }
 }
 
-/// A closer sees to it that no connection is reset when the ports close.
+/// Sees to it that no connection is reset when the ports close.
 #[derive(Default)]
 pub(super) struct Closer {
     pub(super) traffic: ReusedPorts,
@@ -69,7 +70,7 @@ impl Closer {
     }
 }
 
-/// These are second handles on the listeners that were bound with `reuse_port`.
+/// Second handles on the listeners that were bound with `reuse_port`.
 #[derive(Default)]
 pub(super) struct ReusedPorts(Vec<TcpListener>);
 
@@ -99,14 +100,14 @@ impl Opener {
     fn open(
         &mut self,
         address: SocketAddr,
-        setting: &str,
+        setting: &'static str,
         reused: &mut ReusedPorts,
-    ) -> Result<TcpListener, String> {
+    ) -> Result<TcpListener, CannotListen> {
         let has_address = |socket: &TcpListener| socket.local_addr().is_ok_and(|at| at == address);
         if let Some(index) = self.inherited.iter().position(has_address) {
             return Ok(self.inherited.remove(index));
         }
-        let failed = |error| cannot_listen(address, setting, &error);
+        let failed = |source| CannotListen { address, setting, source };
         let socket = net::listen(address, self.reuse_port).map_err(failed)?;
         if self.reuse_port {
             if let Err(error) = reuse_port::prefer_second(&socket) {
@@ -118,21 +119,35 @@ impl Opener {
     }
 }
 
-fn cannot_listen(address: SocketAddr, setting: &str, error: &io::Error) -> String {
-    match error.kind() {
-        ErrorKind::AddrInUse => format!(
-            "{address} is in use; stop what listens there, or choose another port with {setting}. \
-             To replace a running tap, both need reuse_port = true"
-        ),
-        ErrorKind::PermissionDenied => {
-            format!("not allowed to listen on {address}; choose a port above 1023 with {setting}")
+#[derive(Debug, thiserror::Error)]
+pub struct CannotListen {
+    address: SocketAddr,
+    /// The flag or key that would choose another address.
+    setting: &'static str,
+    source: io::Error,
+}
+
+impl fmt::Display for CannotListen {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { address, setting, source } = self;
+        match source.kind() {
+            ErrorKind::AddrInUse => write!(
+                f,
+                "{address} is in use; stop what listens there, or choose another port with \
+                 {setting}. To replace a running tap, both need reuse_port = true"
+            ),
+            ErrorKind::PermissionDenied => write!(
+                f,
+                "not allowed to listen on {address}; choose a port above 1023 with {setting}"
+            ),
+            _ => write!(
+                f,
+                "cannot listen on {address}: {source}; give an address of this host with {setting}"
+            ),
         }
-        _ => format!(
-            "cannot listen on {address}: {error}; give an address of this host with {setting}"
-        ),
     }
 }
 
-/// This is longer than most round trips, and shorter than the second after which a client sends
+/// Longer than most round trips, and shorter than the second after which a client sends
 /// its SYN again.
 const HANDSHAKE_TIME: Duration = Duration::from_millis(500);

@@ -19,11 +19,10 @@ use crate::config::{Config, Error, Flags};
 use crate::export::Forecaster;
 use crate::export::log::RequestLog;
 use crate::export::metrics::{Layout, Metrics};
-use crate::net::{self, Spares};
+use crate::proxy::discovery::Discovery;
 use crate::proxy::tokens::TokenizerCache;
 use crate::proxy::{LoadedConfig, Proxy};
 
-/// The state of the thread that reloads the configuration.
 pub(super) struct Reloader {
     pub(super) flags: Flags,
     /// The configuration at start, which the sockets and the metrics still follow. Only its
@@ -34,9 +33,10 @@ pub(super) struct Reloader {
     pub(super) metrics: Arc<Metrics>,
     pub(super) log: RequestLog,
     pub(super) forecaster: Forecaster,
+    pub(super) discovery: Discovery,
 }
 
-/// A handle that asks for a reload. The thread ends when it is dropped.
+/// Asks for a reload. The thread ends when it is dropped.
 pub(super) struct Handle(SyncSender<()>);
 
 impl Handle {
@@ -46,114 +46,72 @@ impl Handle {
     }
 }
 
-/// Hashes of the watched files. `None` means that they could not be looked at.
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// Hashes of the watched files.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 struct Fingerprints {
     config: Option<u64>,
     certificates: Option<u64>,
-}
-
-impl Fingerprints {
-    fn are_known(self) -> bool {
-        self.config.is_some() && self.certificates.is_some()
-    }
-}
-
-/// This is a configuration that is ready to replace the running one.
-struct Reloaded {
-    loaded: Arc<LoadedConfig>,
-    /// The keys whose change needs a restart.
-    fixed: Vec<&'static str>,
 }
 
 impl Reloader {
     /// `file` is the fingerprint from before the running configuration was read.
     pub(super) fn spawn(self, file: Option<u64>) -> io::Result<Handle> {
         let (sender, requests) = sync_channel(1);
-        let loaded = Fingerprints { config: file, ..self.fingerprints() };
-        let spares = Spares::new(SPARES);
+        let loaded = Fingerprints { config: file, ..self.fingerprints(Fingerprints::default()) };
         thread::Builder::new()
             .name("reload".into())
-            .spawn(move || self.watch(&requests, loaded, spares))?;
+            .spawn(move || self.watch(&requests, loaded))?;
         Ok(Handle(sender))
     }
 
-    fn watch(mut self, requests: &Receiver<()>, mut loaded: Fingerprints, mut spares: Spares) {
-        queue::give_way();
+    fn watch(mut self, requests: &Receiver<()>, mut loaded: Fingerprints) {
         let mut seen = loaded;
-        let mut is_due = false;
         loop {
-            let was_due = is_due;
-            match requests.recv_timeout(POLL) {
-                Ok(()) => is_due = true,
-                Err(RecvTimeoutError::Timeout) => {}
+            let is_asked = match requests.recv_timeout(POLL) {
+                Ok(()) => true,
+                Err(RecvTimeoutError::Timeout) => false,
                 Err(RecvTimeoutError::Disconnected) => return,
-            }
+            };
             let before = seen;
-            seen = self.fingerprints();
+            seen = self.fingerprints(before);
             // A file that differs between two looks is still being written.
-            is_due |= seen != loaded && seen == before && seen.are_known();
-            if !is_due {
-                continue;
-            }
-            if let Some(files) = self.reload(&mut spares) {
-                loaded = files;
-                is_due = false;
-            } else if !was_due {
-                warn!("no file descriptor is left, so the reload waits for one");
+            if is_asked || (seen != loaded && seen == before) {
+                loaded = self.reload(seen);
             }
         }
     }
 
-    /// Returns the fingerprints of the files that it read, good or bad, or `None` if it lacked
-    /// descriptors and must be tried again.
-    fn reload(&mut self, spares: &mut Spares) -> Option<Fingerprints> {
-        if !spares.refill() {
-            return None;
-        }
-        spares.release_all();
-        let mut files = self.fingerprints();
+    /// Returns the fingerprints of the files that it read, good or bad.
+    fn reload(&mut self, mut files: Fingerprints) -> Fingerprints {
         let running = self.proxy.loaded();
-        let result = self.load();
-        if result.is_err() {
+        if let Err(problem) = self.replace_config() {
             // logrotate must work even while the file is wrong.
             _ = self.log.open(running.config.request_log.as_ref());
-        }
-        // If traffic took the descriptors meanwhile, even a success cannot be trusted: a chat
-        // template or a root certificate that cannot be opened is simply left out.
-        if !spares.refill() {
-            self.tokenizers = TokenizerCache::default();
-            return None;
-        }
-        match result {
-            Ok(reloaded) => self.apply(reloaded),
-            Err(problem) => {
-                self.metrics.count_reload(None);
-                error!("the configuration stays as it was: {problem}");
-            }
+            self.metrics.count_reload(None);
+            error!("the configuration stays as it was: {problem}");
         }
         // The new configuration may name other certificates than those that were looked at.
         if running.config.certificate_files().ne(self.proxy.loaded().config.certificate_files()) {
-            files.certificates = self.fingerprints().certificates;
+            files.certificates = self.fingerprints(files).certificates;
         }
-        Some(files)
+        files
     }
 
-    /// Does all the work that needs a descriptor.
-    fn load(&mut self) -> Result<Reloaded, Error> {
-        let mut config = self.started.reload(&self.flags)?;
-        let fixed = config.keep_startup_settings(&self.started);
-        let loaded = Arc::new(LoadedConfig::load(config, &mut self.tokenizers)?);
+    fn replace_config(&mut self) -> Result<(), Error> {
+        let (loaded, fixed) = queue::in_background(|| {
+            let mut config = self.started.reload(&self.flags)?;
+            let fixed = config.keep_startup_settings(&self.started);
+            LoadedConfig::load(config, &mut self.tokenizers).map(|it| (Arc::new(it), fixed))
+        })?;
         self.log.open(loaded.config.request_log.as_ref())?;
-        Ok(Reloaded { loaded, fixed })
-    }
 
-    fn apply(&mut self, Reloaded { loaded, fixed }: Reloaded) {
         // A label that a later file leaves out must not go back to a form that was not hashed.
         self.started.labels = loaded.config.labels.clone();
         self.forecaster.configure(&loaded.config);
+        self.discovery.hand_over(&loaded);
         self.proxy.reconfigure(loaded.clone());
         self.metrics.count_reload(Some(&loaded.config));
+        self.discovery.follow(loaded.clone());
 
         for warning in &loaded.config.warnings {
             warn!("{warning}");
@@ -165,34 +123,31 @@ impl Reloader {
             warn!("a new threshold judges from now on, but its bucket edge needs a restart");
         }
         info!("the configuration was reloaded");
+        Ok(())
     }
 
-    fn fingerprints(&self) -> Fingerprints {
+    /// A file that cannot be read counts as unchanged since `before`.
+    fn fingerprints(&self, before: Fingerprints) -> Fingerprints {
         let loaded = self.proxy.loaded();
         Fingerprints {
-            config: fingerprint(self.flags.config.as_deref()),
-            certificates: fingerprint(loaded.config.certificate_files()),
+            config: fingerprint(self.flags.config.as_deref()).or(before.config),
+            certificates: fingerprint(loaded.config.certificate_files()).or(before.certificates),
         }
     }
 }
 
 /// A hash of the files' contents. Anything but a plain file, such as a pipe, is left out.
 ///
-/// Returns `None` while traffic has taken every descriptor, which says nothing about the files.
+/// Returns `None` if a file cannot be read.
 pub(super) fn fingerprint<'a>(files: impl IntoIterator<Item = &'a Path>) -> Option<u64> {
     let mut hasher = DefaultHasher::new();
     for path in files.into_iter().filter(|path| fs::metadata(path).is_ok_and(|file| file.is_file()))
     {
         let mut bytes = Vec::new();
-        let read = File::open(path).and_then(|file| file.take(1 << 20).read_to_end(&mut bytes));
-        if read.is_err_and(|error| net::is_out_of_descriptors(&error)) {
-            return None;
-        }
+        File::open(path).ok()?.take(1 << 20).read_to_end(&mut bytes).ok()?;
         hasher.write(&bytes);
     }
     Some(hasher.finish())
 }
 
 const POLL: Duration = Duration::from_millis(500);
-/// A reload has at most a folder and a file open at once.
-const SPARES: usize = 2;
