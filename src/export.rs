@@ -12,7 +12,7 @@ pub mod otlp;
 pub mod reader;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::meter::record::Record;
 use estimates::EstimateWarnings;
@@ -40,8 +40,15 @@ impl Sinks {
         Self { estimates: EstimateWarnings::default(), log, misses, forecaster, spans }
     }
 
+    /// Lets this many open requests end at once without the loss of a line.
+    pub fn make_room(&self, open_requests: usize) {
+        self.log.make_room(open_requests);
+    }
+
     /// Gives a record to every sink. `span` is `None` unless the request was sampled.
-    pub fn publish(&self, record: Record, span: Option<SpanOrigin>) {
+    ///
+    /// `arrival` is the record's time on a clock that nobody can set.
+    pub fn publish(&self, record: Record, _arrival: Instant, span: Option<SpanOrigin>) {
         self.estimates.check(&record);
         self.forecaster.add(&record);
         // Most records go no further than the log, which allocates only if it is on.
@@ -60,7 +67,7 @@ impl Sinks {
 
     /// Waits at shutdown for the sinks' queues. The log may take as long as it makes progress.
     pub fn flush(&self) {
-        self.log.flush(Duration::from_secs(2));
+        self.log.flush(Duration::from_secs(5));
         if let Some(spans) = &self.spans {
             spans.flush(Duration::from_secs(3));
         }

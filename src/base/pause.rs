@@ -5,17 +5,26 @@
 //! heartbeat there are no pauses.
 
 use std::cell::Cell;
+use std::ops::Range;
 use std::pin::pin;
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 /// Keeps this thread's heartbeat, and reports each pause when it has ended.
+///
+/// Every thread sees a pause of the whole process, so only what none has reported is reported.
 pub async fn watch(mut on_pause: impl FnMut(Duration)) {
+    static REPORTED: Mutex<Reported> = Mutex::new(Reported(Vec::new()));
+
     let mut pauses = Pauses::new(Instant::now());
     loop {
         PAUSES.set(Some(pauses));
         tokio::time::sleep(HEARTBEAT).await;
-        if let Some(length) = pauses.beat(Instant::now()) {
-            on_pause(length);
+        let now = Instant::now();
+        if let Some(length) = pauses.beat(now) {
+            let new =
+                REPORTED.lock().unwrap_or_else(PoisonError::into_inner).add(now - length..now);
+            on_pause(new);
         }
     }
 }
@@ -86,6 +95,30 @@ impl Pauses {
     }
 }
 
+/// The latest times in which any thread was paused. They do not overlap.
+struct Reported(Vec<Range<Instant>>);
+
+impl Reported {
+    /// Returns how much of `pause` is new.
+    fn add(&mut self, mut pause: Range<Instant>) -> Duration {
+        let mut known = Duration::ZERO;
+        self.0.retain(|other| {
+            let overlaps = other.start <= pause.end && pause.start <= other.end;
+            if overlaps {
+                known += other.end - other.start;
+                pause = pause.start.min(other.start)..pause.end.max(other.end);
+            }
+            !overlaps
+        });
+        if self.0.len() == MAX_REPORTED {
+            self.0.remove(0);
+        }
+        let new = pause.end - pause.start - known;
+        self.0.push(pause);
+        new
+    }
+}
+
 thread_local! {
     static PAUSES: Cell<Option<Pauses>> = const { Cell::new(None) };
 }
@@ -93,6 +126,8 @@ thread_local! {
 const HEARTBEAT: Duration = Duration::from_millis(25);
 /// A throttled container is stopped for most of each 100 ms. Shorter delays are ordinary noise.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
+/// Other threads would have to pause this often within one pause for any time to count twice.
+const MAX_REPORTED: usize = 64;
 
 #[cfg(test)]
 mod tests {
@@ -111,5 +146,15 @@ mod tests {
         assert_eq!(pauses.beat(at(3075)), None);
         assert_eq!(totals(&pauses), [0, 1000, 3000]);
         assert_eq!(pauses.total_until(at(3100)).as_millis(), 3000);
+    }
+
+    #[test]
+    fn the_pauses_of_all_threads_count_and_shared_time_counts_once() {
+        let start = Instant::now();
+        let at = |milliseconds| start + Duration::from_millis(milliseconds);
+        let mut reported = Reported(Vec::new());
+        let new = [0..100, 10..110, 200..300, 400..500, 150..600, 200..600]
+            .map(|pause| reported.add(at(pause.start)..at(pause.end)).as_millis());
+        assert_eq!(new, [100, 10, 100, 100, 250, 0]);
     }
 }

@@ -2,9 +2,9 @@
 
 use std::io;
 use std::panic::resume_unwind;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc::{Sender, channel};
+use std::sync::{Arc, Once};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -23,7 +23,7 @@ struct Counts {
     extra_room: AtomicUsize,
 }
 
-/// Says how a queue's thread gathers items.
+/// How a queue's thread gathers items.
 #[derive(Clone, Copy)]
 pub struct Batching {
     /// The most items in one batch.
@@ -43,14 +43,16 @@ impl<T: Send + 'static> Queue<T> {
         Self::spawn_with(name, capacity, DEFAULT_BATCHING, handle)
     }
 
-    /// Like [`Self::spawn`], for slow items. Each one then counts as progress for [`Self::flush`].
-    pub fn spawn_for_each(
+    /// Like [`Self::spawn`], for slow items. Each one counts as progress for [`Self::flush`], and the
+    /// thread [gives way](give_way).
+    pub fn spawn_slow(
         name: &str,
         capacity: usize,
         mut handle: impl FnMut(T) + Send + 'static,
     ) -> io::Result<Self> {
-        let batching = Batching { size: 1, ..DEFAULT_BATCHING };
+        let (batching, started) = (Batching { size: 1, ..DEFAULT_BATCHING }, Once::new());
         Self::spawn_with(name, capacity, batching, move |batch| {
+            started.call_once(give_way);
             batch.into_iter().for_each(&mut handle)
         })
     }
@@ -204,7 +206,7 @@ mod tests {
             _ = begin.send(item);
             _ = gate.recv();
         };
-        let queue = Queue::spawn_for_each("test", 4, handle).unwrap();
+        let queue = Queue::spawn_slow("test", 4, handle).unwrap();
         for item in 0..4 {
             queue.offer(item).unwrap();
         }

@@ -37,7 +37,7 @@ pub fn limit_unsent(socket: &TcpStream) {
     let _ = socket;
 }
 
-pub async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
+pub(super) async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
     let socket = socket_for(address)?;
     // A peer on this host cannot vanish unnoticed, which saves a sidecar four system calls.
     if !address.ip().is_loopback() {
@@ -56,7 +56,7 @@ fn socket_for(address: SocketAddr) -> io::Result<TcpSocket> {
 fn set_options(socket: &impl AsFd) -> io::Result<()> {
     sockopt::set_tcp_nodelay(socket, true)?;
     #[cfg(target_os = "linux")]
-    super::timestamps::enable(socket);
+    super::arrival::enable(socket);
     Ok(())
 }
 

@@ -1,10 +1,13 @@
-//! Loads certificates for both sides. An upstream is always verified.
+//! Certificates and handshakes for both sides. An upstream is always verified.
 
+use std::cell::OnceCell;
 use std::fs::File;
+use std::future::pending;
 use std::hash::{Hash, Hasher};
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::thread;
 
 use encoding_rs::UTF_8;
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
@@ -15,7 +18,9 @@ use rustls::{
     ClientConfig, ConfigBuilder, ConfigSide, InconsistentKeys, RootCertStore, ServerConfig,
     WantsVerifier, WantsVersions,
 };
+use tokio::runtime::{Builder, Handle};
 use tokio_rustls::TlsAcceptor;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::config::{Error, Identity, Located, Tls, Upstream};
 
@@ -55,6 +60,31 @@ pub fn client(upstream: &Upstream, fingerprint: &mut impl Hasher) -> Result<Clie
         }),
         None => Ok(builder.with_no_client_auth()),
     }
+}
+
+/// Runs a handshake on the caller's second thread. Dropping the future ends the handshake.
+///
+/// A signature can take several milliseconds, so a burst of handshakes would otherwise freeze every
+/// stream of a traffic thread. The socket stays with the caller's runtime.
+pub async fn handshake<T: Send + 'static>(
+    work: impl Future<Output = io::Result<T>> + Send + 'static,
+) -> io::Result<T> {
+    thread_local! {
+        /// Holds `None` if the system had no thread to spare.
+        static RUNTIME: OnceCell<Option<Handle>> = const { OnceCell::new() };
+    }
+    match RUNTIME.with(|runtime| runtime.get_or_init(spawn_thread).clone()) {
+        Some(runtime) => AbortOnDropHandle::new(runtime.spawn(work)).await?,
+        None => work.await,
+    }
+}
+
+fn spawn_thread() -> Option<Handle> {
+    let runtime = Builder::new_current_thread().build().ok()?;
+    let handle = runtime.handle().clone();
+    let thread = thread::Builder::new().name("handshakes".into());
+    thread.spawn(move || runtime.block_on(pending::<()>())).ok()?;
+    Some(handle)
 }
 
 fn provider() -> Arc<CryptoProvider> {

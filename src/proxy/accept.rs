@@ -13,12 +13,9 @@ use tokio::task::spawn_local;
 use tokio::time::sleep;
 use tracing::warn;
 
-use super::connection;
 use super::limits::Permit;
-use super::shared::Stage;
-use super::thread_state::ThreadState;
-use crate::net::is_out_of_descriptors;
-use crate::net::upstream::close_idle_connections;
+use super::worker::ThreadState;
+use super::{Stage, connection};
 
 /// A bound port for traffic.
 pub struct Listener {
@@ -117,7 +114,6 @@ impl Acceptor {
                     self.distribute(socket, listen, permit);
                 }
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
-                Err(error) if is_out_of_descriptors(&error) && close_idle_connections().await => {}
                 Err(error) => {
                     if !has_warned {
                         warn!("cannot accept connections: {error}; they wait until others close");

@@ -13,11 +13,9 @@ use bytes::{Buf, Bytes};
 use hyper::body::{Body, Frame, SizeHint};
 use tokio::task::yield_now;
 
-use super::client::Client;
-use super::exchange::{BodyBroken, CloseOnDrop, has_no_more_frames};
-use super::flush::FlushMark;
+use super::client::{Client, FlushMark};
+use super::exchange::{BodyBroken, CloseOnDrop, RequestBody, has_no_more_frames};
 use super::headers::clean_trailers;
-use super::request_body::RequestBody;
 use crate::base::counter::{CountGuard, Counter};
 use crate::meter::record::Cause;
 use crate::meter::{Ending, Metered};
@@ -41,8 +39,12 @@ impl ResponseBody {
         body: UpstreamBody,
         connection: PooledConnection<RequestBody>,
     ) -> Self {
-        let delivery = Delivery::new(guard.exchange().context.client.clone());
-        let is_empty = has_no_more_frames(&body, delivery.client.is_http2);
+        let delivery = Delivery::new(guard.exchange().client().clone());
+        if delivery.client.is_write_blocked() && !delivery.client.is_http2() {
+            // hyper asks for no frame while it still holds an earlier answer.
+            guard.exchange().begin_read_wait();
+        }
+        let is_empty = has_no_more_frames(&body, delivery.client.is_http2());
         let forwarding = Forwarding { guard, body, connection, delivery, being_metered: None };
         let mut response = Self::Forwarding(forwarding);
         if is_empty {
@@ -166,14 +168,13 @@ impl Forwarding {
             return Poll::Pending;
         }
         if !self.has_no_more_frames() {
-            // The clock is read again, so that metering does not count as a wait for the client.
-            self.guard.exchange().begin_read_wait(Instant::now());
+            self.guard.exchange().begin_read_wait();
         }
         Poll::Ready(self.delivery.track(Frame::data(chunk)))
     }
 
     fn has_no_more_frames(&self) -> bool {
-        has_no_more_frames(&self.body, self.delivery.client.is_http2)
+        has_no_more_frames(&self.body, self.delivery.client.is_http2())
     }
 }
 
@@ -188,25 +189,23 @@ pub(super) struct Delivery {
 
 impl Delivery {
     fn new(client: Rc<Client>) -> Self {
-        let handed_over = client.flushes.mark();
-        Self { http2_chunks: client.is_http2.then(Counter::default), client, handed_over }
+        let handed_over = client.flush_mark();
+        Self { http2_chunks: client.is_http2().then(Counter::default), client, handed_over }
     }
 
     fn track(&mut self, frame: Frame<Bytes>) -> Frame<Chunk> {
-        self.handed_over = self.client.flushes.mark();
+        self.handed_over = self.client.flush_mark();
         let pending = self.http2_chunks.as_ref().map(|chunks| PendingWrite {
             _in_response: chunks.increment(),
-            _in_connection: self.client.pending_writes.increment(),
+            _in_connection: self.client.pending_write(),
         });
         frame.map_data(|bytes| Chunk { bytes, _pending: pending })
     }
 
     fn poll_delivered(&self, cx: &Context<'_>) -> Poll<()> {
-        if self.http2_chunks.as_ref().is_some_and(|chunks| chunks.get() > 0) {
-            self.client.flushes.wake_after_flush(cx);
-            return Poll::Pending;
-        }
-        self.client.flushes.poll_flushed(self.handed_over, cx)
+        let holds_chunks = self.http2_chunks.as_ref().is_some_and(|chunks| chunks.get() > 0);
+        let mark = if holds_chunks { self.client.flush_mark() } else { self.handed_over };
+        self.client.poll_flushed(mark, cx)
     }
 }
 

@@ -1,11 +1,13 @@
 //! One open request and its response.
 //!
-//! An exchange tells its [`Lifecycle`] and its [`Observation`] what happens, and carries out what
-//! the life cycle decides. Its two bodies and the tick share it.
+//! An exchange tells its [`Lifecycle`] and its observation what happens, and carries out what the
+//! life cycle decides. Its two bodies and the tick share it.
 
 use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::convert::Infallible;
 use std::error::Error;
-use std::future::poll_fn;
+use std::future::{pending, poll_fn};
 use std::io::{self, ErrorKind};
 use std::pin::Pin;
 use std::rc::Rc;
@@ -14,57 +16,51 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use hyper::body::{Body, Frame, Incoming};
+use hyper::body::{Body, Frame, Incoming, SizeHint};
 use hyper::http::response;
 use tokio::task::spawn_local;
 
 use super::client::Client;
 use super::headers::clean_trailers;
 use super::limits::Permit;
-use super::registry::{Registration, Registry};
-use super::shared::Proxy;
-use super::signal::{Signal, WakerSlot};
+use super::local::{Registration, Signal, WakerSlot};
+use super::observe::{Observed, Recorder};
 use super::stopwatch::Stopwatch;
+use super::worker::ThreadState;
 use crate::base::pause::timeout;
-use crate::export::metrics::{Batch, OpenRequests};
 use crate::meter::lifecycle::{Action, DISCARD_TIME, Event, Lifecycle, Timeouts, Upload};
 use crate::meter::record::Cause;
-use crate::meter::{ClientWait, Ending, Metered, Wait};
-use crate::net::upstream::Endpoint;
-use crate::proxy::observe::{Observation, OpenRequest, Recorder};
+use crate::meter::{Ending, Metered, Wait};
+use crate::net::upstream::{Endpoint, PutBack};
 
 /// A request and its response, from the request's head until it is recorded.
 pub(super) struct Exchange {
-    pub(super) context: ExchangeContext,
+    context: ExchangeContext,
     /// The task that waits for the response's head or its next bytes.
     response_task: WakerSlot,
     /// The task that sends the request's body.
     upload_task: WakerSlot,
-    /// It starts when the request's head arrived.
-    pub(super) stopwatch: Stopwatch,
     inner: RefCell<Inner>,
 }
 
 /// What an exchange refers to. None of it changes while the exchange lasts.
 pub(super) struct ExchangeContext {
-    pub(super) proxy: Arc<Proxy>,
+    pub(super) thread: Rc<ThreadState>,
     pub(super) client: Rc<Client>,
     /// Drops the request: with its connection over HTTP/1.1, and alone over HTTP/2.
     pub(super) kill: Rc<Signal>,
     pub(super) endpoint: Arc<Endpoint>,
     pub(super) client_timeout: Option<Duration>,
+    /// Starts when the request's head arrived.
+    pub(super) stopwatch: Rc<Stopwatch>,
 }
 
 struct Inner {
     lifecycle: Lifecycle,
     /// Present for as long as there is something to meter.
-    observation: Option<Box<Observation>>,
+    observed: Option<Observed>,
     /// Present for as long as it is being read.
     request_body: Option<Incoming>,
-    waits: ClientWait,
-    /// No bytes are dated earlier than this. The kernel's time of arrival can lie before what the
-    /// meter has already been told, such as the end of a wait for the client.
-    not_before: Instant,
     /// Keeps the exchange in the thread's registry, and counted against the limit on requests.
     registration: Option<(Registration<Exchange>, Permit)>,
 }
@@ -72,34 +68,33 @@ struct Inner {
 impl Exchange {
     pub(super) fn open(
         context: ExchangeContext,
-        start: Instant,
-        registry: &Registry<Self>,
         permit: Permit,
         body: Incoming,
-        observation: Option<Box<Observation>>,
+        observed: Option<Observed>,
     ) -> CloseOnDrop {
         context.client.request_began();
         let is_empty = body.is_end_stream();
         let exchange = Rc::new(Self {
-            stopwatch: Stopwatch::new(start),
+            context,
             response_task: WakerSlot::default(),
             upload_task: WakerSlot::default(),
             inner: RefCell::new(Inner {
                 lifecycle: Lifecycle::new(),
-                observation,
+                observed,
                 request_body: Some(body),
-                waits: ClientWait::default(),
-                not_before: start,
                 registration: None,
             }),
-            context,
         });
-        exchange.inner.borrow_mut().registration =
-            Some((registry.register(exchange.clone()), permit));
+        let registration = exchange.context.thread.exchanges.register(exchange.clone());
+        exchange.inner.borrow_mut().registration = Some((registration, permit));
         if is_empty {
-            exchange.end_upload(Event::UploadEnd, start);
+            exchange.end_upload(Event::UploadEnd, exchange.context.stopwatch.start());
         }
         CloseOnDrop(exchange)
+    }
+
+    pub(super) fn client(&self) -> &Rc<Client> {
+        &self.context.client
     }
 
     /// Gives an event to the life cycle, and carries out its decision.
@@ -126,7 +121,7 @@ impl Exchange {
     }
 
     /// Reads the next frame of the request's body, and shows it to the meter.
-    pub(super) fn poll_upload(
+    fn poll_upload(
         self: &Rc<Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BodyBroken>>> {
@@ -139,16 +134,17 @@ impl Exchange {
         let is_last = has_no_more_frames(body, self.context.endpoint.config.http2);
         let now = Instant::now();
         let Poll::Ready(mut frame) = polled else {
-            inner.waits.begin(Wait::Upload, self.stopwatch.running_for(now));
+            self.context.stopwatch.begin_wait(Wait::Upload, now);
             return Poll::Pending;
         };
-        inner.waits.end(Wait::Upload, self.stopwatch.running_for(now));
         if let Some(Ok(frame)) = &frame
             && let Some(data) = frame.data_ref()
-            && let Some(observation) = &mut inner.observation
+            && let Some(observed) = &inner.observed
         {
-            observation.request_bytes(data, &self.context.proxy.recorder, now);
+            observed.get().request_bytes(data, self.recorder(), now);
         }
+        // The time that the meter took was not the server's either.
+        self.context.stopwatch.end_wait(Wait::Upload);
         drop(inner);
 
         match &mut frame {
@@ -165,19 +161,7 @@ impl Exchange {
 
     /// Whether the request is metered, and its response is a stream.
     pub(super) fn is_streamed(&self) -> bool {
-        self.inner.borrow().observation.as_ref().is_some_and(|it| it.is_streamed())
-    }
-
-    pub(super) fn is_metered(&self) -> bool {
-        self.inner.borrow().observation.as_ref().is_some_and(|it| it.is_inference())
-    }
-
-    /// Describes a metered request as it is now, but with the age that it had at `asked`.
-    pub(super) fn describe(&self, asked: Instant) -> Option<OpenRequest> {
-        let inner = self.inner.borrow();
-        let at = self.stopwatch.moment(&inner.waits, asked.max(inner.not_before));
-        let age = self.stopwatch.elapsed(asked);
-        Some(inner.observation.as_ref()?.describe(at, age))
+        self.inner.borrow().observed.as_ref().is_some_and(|it| it.get().is_streamed())
     }
 
     pub(super) fn is_upload_complete(&self) -> bool {
@@ -185,7 +169,7 @@ impl Exchange {
     }
 
     /// Whether the upload must fail. If not, the current task is woken when it must.
-    pub(super) fn poll_upload_cancelled(&self, cx: &Context<'_>) -> bool {
+    fn poll_upload_cancelled(&self, cx: &Context<'_>) -> bool {
         self.upload_task.register(cx);
         self.inner.borrow().lifecycle.is_upload_cancelled()
     }
@@ -214,11 +198,11 @@ impl Exchange {
 
     pub(super) fn response_head(&self, head: &response::Parts, arrived: Instant) {
         let inner = &mut *self.inner.borrow_mut();
-        let now = inner.advance_to(arrived);
-        let at = self.stopwatch.moment(&inner.waits, now);
+        let now = self.context.stopwatch.advance_to(arrived);
+        let at = self.context.stopwatch.moment(now);
         inner.lifecycle.handle(Event::Head(at));
-        if let Some(observation) = &mut inner.observation {
-            observation.response_head(at, head, now);
+        if let Some(observed) = &inner.observed {
+            observed.get().response_head(at, head, now);
         }
         self.count_response(head.status.as_u16());
     }
@@ -227,59 +211,43 @@ impl Exchange {
     ///
     /// A chunk that inflates to a lot is metered only partly. Call again with no bytes to go on.
     pub(super) fn response_chunk(&self, bytes: &[u8], arrived: Instant) -> Metered {
-        let inner = &mut *self.inner.borrow_mut();
-        let now = inner.advance_to(arrived);
-        let at = self.stopwatch.moment(&inner.waits, now);
+        let (inner, stopwatch) = (&mut *self.inner.borrow_mut(), &self.context.stopwatch);
+        let now = stopwatch.advance_to(arrived);
+        let at = stopwatch.moment(now);
         inner.lifecycle.handle(Event::Bytes(at));
-        let mut metered = Metered::Wholly;
-        if let Some(observation) = &mut inner.observation {
-            metered = observation.response_bytes(at, bytes, now);
+        let mut observation = inner.observed.as_ref().map(Observed::get);
+        let metered = observation.as_mut().map(|it| it.response_bytes(at, bytes, now));
+        if inner.request_body.is_some() && observation.is_none_or(|it| it.has_output()) {
+            stopwatch.ignore_upload(now);
         }
-        if inner.request_body.is_some()
-            && inner.observation.as_ref().is_none_or(|it| it.has_output())
-        {
-            inner.waits.ignore_upload(self.stopwatch.running_for(now));
-        }
-        metered
+        metered.unwrap_or(Metered::Wholly)
     }
 
-    /// The tap has something to send, so it no longer waits for the client's next bytes.
-    pub(super) fn end_upload_wait(&self) {
-        let waits = &mut self.inner.borrow_mut().waits;
-        if waits.is_waiting(Wait::Upload) {
-            waits.end(Wait::Upload, self.stopwatch.running_for(Instant::now()));
-        }
-    }
-
-    /// From `now` on, the response waits for the client to take what it was given.
-    pub(super) fn begin_read_wait(&self, now: Instant) {
-        self.inner.borrow_mut().waits.begin(Wait::Read, self.stopwatch.running_for(now));
+    /// From now on, the response waits for the client to take what it was given.
+    pub(super) fn begin_read_wait(&self) {
+        self.context.stopwatch.begin_wait(Wait::Read, Instant::now());
     }
 
     /// The client can take more.
     pub(super) fn end_read_wait(&self) {
-        let mut inner = self.inner.borrow_mut();
-        if inner.waits.is_waiting(Wait::Read) {
-            let now = inner.advance_to(Instant::now());
-            inner.waits.end(Wait::Read, self.stopwatch.running_for(now));
-        }
+        self.context.stopwatch.end_wait(Wait::Read);
     }
 
     pub(super) fn count_response(&self, status: u16) {
-        self.context.proxy.metrics.count_response(&self.context.endpoint.config.name, status);
+        let ExchangeContext { thread, endpoint, .. } = &self.context;
+        thread.proxy.metrics.count_response(&endpoint.config.name, status);
     }
 
     /// Checks the timeouts, and records an answer that is over while its body stays open.
     pub(super) fn tick(self: &Rc<Self>, now: Instant) {
         let mut inner = self.inner.borrow_mut();
-        let at = self.stopwatch.moment(&inner.waits, now);
+        let at = self.context.stopwatch.moment(now);
         if inner.lifecycle.upload() != Upload::Reading
-            && let Some(mut observation) = inner.observation.take_if(|it| it.is_answer_over())
+            && let Some(observed) = inner.observed.take_if(|it| it.get().is_answer_over())
         {
-            observation.response_end(at, Ending::Clean);
-            observation.finish(&self.context.proxy.recorder, now);
+            observed.get().response_end(at, Ending::Clean);
+            observed.finish(self.recorder(), now);
         }
-        let client_stuck_for = inner.waits.stuck_for(self.stopwatch.running_for(now));
         drop(inner);
 
         let upstream = &self.context.endpoint.config;
@@ -288,35 +256,39 @@ impl Exchange {
             head: upstream.head_timeout,
             silence: upstream.silence_timeout,
         };
+        let client_stuck_for = self.context.stopwatch.stuck_for(now);
         self.handle(Event::Tick { now: at, client_stuck_for, timeouts });
     }
 
-    /// Publishes the open request's progress, and any verdict that has become certain.
-    pub(super) fn publish(&self, now: Instant, batch: &mut Batch<'_>, open: &mut OpenRequests) {
-        let mut inner = self.inner.borrow_mut();
-        let at = self.stopwatch.moment(&inner.waits, now);
-        if let Some(observation) = &mut inner.observation
-            && observation.tick(at, batch, open)
-        {
-            // Bytes that wait unread must not contradict the verdict.
-            inner.advance_to(now);
-        }
+    fn recorder(&self) -> &Recorder {
+        &self.context.thread.proxy.recorder
     }
 
     fn end_upload(self: &Rc<Self>, event: Event, now: Instant) {
-        self.inner.borrow_mut().stop_reading_upload(&self.context.proxy.recorder, now);
+        self.stop_reading_upload(now);
         self.handle(event);
     }
 
-    fn end_response(&self, ending: Ending, now: Instant) {
+    fn stop_reading_upload(&self, now: Instant) {
         let mut inner = self.inner.borrow_mut();
-        let at = self.stopwatch.moment(&inner.waits, now);
-        let was_sent = inner.lifecycle.was_sent();
-        if let Some(observation) = &mut inner.observation {
-            if !was_sent {
+        if inner.request_body.take().is_none() {
+            return;
+        }
+        self.context.stopwatch.advance_to(now);
+        if let Some(observed) = inner.observed.take_if(|it| !it.get().is_inference()) {
+            observed.finish(self.recorder(), now);
+        } else if let Some(observed) = &inner.observed {
+            observed.get().request_end(now);
+        }
+    }
+
+    fn end_response(&self, ending: Ending, now: Instant) {
+        let inner = self.inner.borrow();
+        if let Some(mut observation) = inner.observed.as_ref().map(Observed::get) {
+            if !inner.lifecycle.was_sent() {
                 observation.never_sent();
             }
-            observation.response_end(at, ending);
+            observation.response_end(self.context.stopwatch.moment(now), ending);
         }
         self.context.client.request_ended(now);
         if inner.lifecycle.is_upload_cancelled() {
@@ -334,34 +306,15 @@ impl Exchange {
     }
 
     fn record(&self, now: Instant) {
+        self.stop_reading_upload(now);
         let mut inner = self.inner.borrow_mut();
-        inner.stop_reading_upload(&self.context.proxy.recorder, now);
         if inner.lifecycle.upload() != Upload::Broken {
             self.context.client.set_upload_unread(false);
         }
-        if let Some(observation) = inner.observation.take() {
-            observation.finish(&self.context.proxy.recorder, now);
+        if let Some(observed) = inner.observed.take() {
+            observed.finish(self.recorder(), now);
         }
         inner.registration = None;
-    }
-}
-
-impl Inner {
-    fn advance_to(&mut self, time: Instant) -> Instant {
-        self.not_before = self.not_before.max(time);
-        self.not_before
-    }
-
-    fn stop_reading_upload(&mut self, recorder: &Recorder, now: Instant) {
-        if self.request_body.take().is_none() {
-            return;
-        }
-        self.advance_to(now);
-        if let Some(observation) = self.observation.take_if(|it| !it.is_inference()) {
-            observation.dismiss(recorder);
-        } else if let Some(observation) = &mut self.observation {
-            observation.request_end(now);
-        }
     }
 }
 
@@ -384,18 +337,75 @@ impl Drop for CloseOnDrop {
     }
 }
 
-/// The error of a body that did not reach its end. It makes hyper leave out the last chunk, or
-/// reset the stream.
-#[derive(Debug)]
-pub(super) struct BodyBroken;
+/// The request's body, on its way to the upstream.
+pub(super) struct RequestBody {
+    exchange: Rc<Exchange>,
+    size: SizeHint,
+    /// Frames that the meter has already seen, and that are sent first.
+    read_ahead: VecDeque<Frame<Bytes>>,
+}
 
-impl std::fmt::Display for BodyBroken {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("the body broke off")
+impl RequestBody {
+    pub(super) fn new(exchange: Rc<Exchange>, size: SizeHint) -> Self {
+        Self { exchange, size, read_ahead: VecDeque::new() }
+    }
+
+    /// Reads the start of the body while there is no connection to send it on. The body tells the
+    /// request's class, and so which deadline runs meanwhile.
+    pub(super) async fn read_ahead(&mut self) -> Infallible {
+        // Even a small frame keeps a whole read buffer alive.
+        let weight = |frame: &Frame<Bytes>| frame.data_ref().map_or(0, Bytes::len).max(8 << 10);
+        while self.read_ahead.iter().map(weight).sum::<usize>() < MAX_READ_AHEAD
+            && let Some(Ok(frame)) = poll_fn(|cx| self.exchange.poll_upload(cx)).await
+        {
+            self.read_ahead.push_back(frame);
+        }
+        pending().await
     }
 }
 
-impl Error for BodyBroken {}
+impl PutBack for RequestBody {
+    fn put_back(&mut self, frame: Frame<Bytes>) {
+        self.read_ahead.push_front(frame);
+    }
+}
+
+impl Body for RequestBody {
+    type Data = Bytes;
+    type Error = BodyBroken;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BodyBroken>>> {
+        if self.exchange.poll_upload_cancelled(cx) {
+            return Poll::Ready(Some(Err(BodyBroken)));
+        }
+        match self.read_ahead.pop_front() {
+            Some(frame) => {
+                // Until the upstream has taken these frames, the upload waits for it.
+                self.exchange.context.stopwatch.end_wait(Wait::Upload);
+                Poll::Ready(Some(Ok(frame)))
+            }
+            None => self.exchange.poll_upload(cx),
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.read_ahead.is_empty() && self.exchange.is_upload_complete()
+    }
+
+    /// The size of the whole body, because hyper asks only before the first frame.
+    fn size_hint(&self) -> SizeHint {
+        self.size
+    }
+}
+
+/// The error of a body that did not reach its end. It makes hyper leave out the last chunk, or
+/// reset the stream.
+#[derive(Debug, thiserror::Error)]
+#[error("the body broke off")]
+pub(super) struct BodyBroken;
 
 /// Whether nothing more of `body` is to be sent on.
 ///
@@ -414,3 +424,5 @@ fn upload_ending(error: &hyper::Error) -> Ending {
         _ => Ending::ClientLeft,
     }
 }
+
+const MAX_READ_AHEAD: usize = 64 << 10;

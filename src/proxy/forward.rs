@@ -11,19 +11,24 @@ use hyper::header::{CONNECTION, CONTENT_TYPE, HeaderMap, HeaderValue};
 use hyper::{Request, Response, StatusCode, Version};
 use serde_json::json;
 
+use super::Stage;
 use super::body::ResponseBody;
 use super::client::{Client, ClientState};
-use super::exchange::{CloseOnDrop, Exchange, ExchangeContext};
+use super::discovery::Server;
+use super::exchange::{CloseOnDrop, Exchange, ExchangeContext, RequestBody};
 use super::headers::{self, RequestKind};
+use super::local::Signal;
+use super::observe::Observation;
 use super::relay::{Relay, RelaySlot};
-use super::request_body::RequestBody;
-use super::send::send;
-use super::shared::Stage;
-use super::signal::Signal;
-use super::thread_state::ThreadState;
+use super::stopwatch::Stopwatch;
+use super::websocket::Handshake;
+use super::worker::ThreadState;
 use crate::meter::Ending;
+use crate::meter::lifecycle::{Action, Event};
 use crate::meter::record::{Cause, Party};
-use crate::proxy::observe::{Handshake, Observation};
+use crate::net::upstream::{
+    ConnectionKind, Failure, PooledConnection, Unprocessed, UpstreamBody, UpstreamPool,
+};
 
 /// Serves one request. `kill` drops it: with its connection over HTTP/1.1, and alone over HTTP/2.
 /// With a `relay_slot`, a streamed body may be left there for the connection's task to carry.
@@ -40,12 +45,16 @@ pub(super) async fn forward(
     let proxy = &thread.proxy;
     let loaded = proxy.loaded();
     let (mut head, body) = request.into_parts();
-    if client.is_http2 && headers::http2_size(&head) > loaded.config.limits.head_size {
+    if client.is_http2() && headers::http2_size(&head) > loaded.config.limits.head_size {
         let mut response = Response::new(ResponseBody::Whole(Bytes::new()));
         *response.status_mut() = StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE;
         return Ok(response);
     }
-    let Some(server) = loaded.route(client.listen, headers::host(&head), head.uri.path()) else {
+    if !headers::names_one_host(&head) {
+        client.set_upload_unread(!body.is_end_stream());
+        return Ok(error_response(&client, Cause::BadRequest));
+    }
+    let Some(server) = loaded.route(client.listen(), headers::host(&head), head.uri.path()) else {
         proxy.limiter.count_unrouted();
         client.set_upload_unread(!body.is_end_stream());
         return Ok(error_response(&client, Cause::NoUpstream));
@@ -53,12 +62,13 @@ pub(super) async fn forward(
 
     let endpoint = &server.endpoint;
     let permit = proxy.limiter.admit_request(loaded.limits);
-    let is_refused = permit.is_refused || client.permit.is_refused;
+    let is_refused = permit.is_refused() || client.is_refused();
     let size = body.size_hint();
-    let observation =
-        Observation::start(&proxy.recorder, &loaded.observe, &endpoint.config.name, &head, start);
-    let handshake = Handshake::offer(&endpoint.config.name, &head);
-    let may_stream = observation.as_ref().is_some_and(|observation| observation.may_stream());
+    let stopwatch = Stopwatch::new(start);
+    let observed = Observation::of_http(&head, server, &loaded.rules, &proxy.recorder, &stopwatch)
+        .map(|observation| observation.open(&thread.requests, &proxy.recorder, start));
+    let handshake = Handshake::offer(&head, server, &loaded.rules);
+    let may_stream = observed.as_ref().is_some_and(|observed| observed.get().may_stream());
     let relay_slot = relay_slot.filter(|_| may_stream && head.version == Version::HTTP_11);
     let kind = headers::to_upstream(&mut head, !body.is_end_stream(), endpoint);
     if endpoint.config.forwarded_for
@@ -68,13 +78,14 @@ pub(super) async fn forward(
     }
     let pool = thread.pool.upstream(endpoint);
     let context = ExchangeContext {
-        proxy: proxy.clone(),
+        thread: thread.clone(),
         client: client.clone(),
         kill,
         endpoint: endpoint.clone(),
         client_timeout: loaded.config.limits.client_timeout,
+        stopwatch,
     };
-    let guard = Exchange::open(context, start, &thread.exchanges, permit, body, observation);
+    let guard = Exchange::open(context, permit, body, observed);
     let kind = match kind {
         Ok(kind) => kind,
         Err(cause) => return Ok(fail(guard, Ending::Failed(cause))),
@@ -85,8 +96,9 @@ pub(super) async fn forward(
 
     let exchange = guard.exchange();
     let request = Request::from_parts(head, RequestBody::new(exchange.clone(), size));
-    let sent =
-        exchange.unless_aborted(pin!(send(exchange, pool, request, relay_slot.is_some()))).await;
+    let sent = exchange
+        .unless_aborted(pin!(send(exchange, server, pool, request, relay_slot.is_some())))
+        .await;
     let (response, connection) = match sent {
         Ok(answered) => answered,
         Err(ending) => return Ok(fail(guard, ending)),
@@ -110,7 +122,7 @@ pub(super) async fn forward(
 
     // Over HTTP/1.1, no request can follow an upload that is not read to its end.
     let is_early = !exchange.is_upload_complete();
-    if (is_early && !client.is_http2) || proxy.has_reached(Stage::Draining) {
+    if (is_early && !client.is_http2()) || proxy.has_reached(Stage::Draining) {
         announce_close(&client, &mut head.headers);
     }
     // For an answer that is not streamed, the change of hands would cost more than it saves.
@@ -130,12 +142,77 @@ pub(super) async fn forward(
     Ok(Response::from_parts(head, body))
 }
 
+/// Finds a connection, and returns the response's head with the connection on which its body comes.
+async fn send(
+    exchange: &Rc<Exchange>,
+    server: &Server,
+    pool: UpstreamPool<RequestBody>,
+    mut request: Request<RequestBody>,
+    may_relay: bool,
+) -> Result<(Response<UpstreamBody>, PooledConnection<RequestBody>), Cause> {
+    let kind = ConnectionKind::of(&request);
+    loop {
+        // The clock is read anew, since the tap may have been paused since the request began.
+        let idle = pool.reuse(kind, Instant::now());
+        let reused = idle.is_some();
+        let mut connection = match idle {
+            Some(connection) => connection,
+            // A handshake's future is large and few requests need one, so it is boxed.
+            None => Box::pin(connect(exchange, server, &pool, kind, request.body_mut())).await?,
+        };
+        if may_relay {
+            connection.stop_after_head();
+        }
+        exchange.handle(Event::Send { reused });
+        let error = match connection.send(request).await {
+            Ok(response) => return Ok((response, connection)),
+            Err(error) => *error,
+        };
+        let fail = || report(server, &error.failure);
+        let (event, returned) = match error.unprocessed {
+            Some(Unprocessed::Unsent(request)) => (Event::ReturnedUnsent, request),
+            Some(Unprocessed::Refused(request)) => (Event::Refused, request),
+            None => return Err(fail()),
+        };
+        if exchange.handle(event) != Some(Action::Resend) {
+            return Err(fail());
+        }
+        request = returned;
+    }
+}
+
+async fn connect(
+    exchange: &Rc<Exchange>,
+    server: &Server,
+    pool: &UpstreamPool<RequestBody>,
+    kind: ConnectionKind,
+    body: &mut RequestBody,
+) -> Result<PooledConnection<RequestBody>, Cause> {
+    exchange.handle(Event::Dial);
+    tokio::select! {
+        biased;
+        connected = pool.connect(&server.endpoint, kind) => {
+            connected.map_err(|failure| report(server, &failure))
+        }
+        never = body.read_ahead() => match never {},
+    }
+}
+
+/// Tells the operator and discovery of a failure that says something about the upstream.
+fn report(server: &Server, failure: &Failure) -> Cause {
+    if failure.cause.party() != Party::Proxy {
+        server.endpoint.warn_of(failure);
+        server.report_unreachable();
+    }
+    failure.cause
+}
+
 /// Ends an exchange that has no response from its upstream.
 fn fail(guard: CloseOnDrop, ending: Ending) -> Response<ResponseBody> {
     let response = match ending {
         Ending::Failed(cause) => {
             guard.exchange().count_response(cause.status());
-            error_response(&guard.exchange().context.client, cause)
+            error_response(guard.exchange().client(), cause)
         }
         // hyper needs a response even for a client that has left.
         Ending::Clean | Ending::ClientLeft => {
@@ -148,8 +225,8 @@ fn fail(guard: CloseOnDrop, ending: Ending) -> Response<ResponseBody> {
 
 /// The tap's own failure also ends the connection, so that the next request can reach a live pod.
 fn error_response(client: &Client, cause: Cause) -> Response<ResponseBody> {
-    let mut response = json_error(cause.status(), cause.code(), cause.message());
-    if cause.party() != Party::Client || !client.is_http2 {
+    let mut response = json_error(cause.status(), cause.log_word(), cause.message());
+    if cause.party() != Party::Client || !client.is_http2() {
         announce_close(client, response.headers_mut());
     }
     response
@@ -157,8 +234,8 @@ fn error_response(client: &Client, cause: Cause) -> Response<ResponseBody> {
 
 /// Tells the client that its connection ends with this response. Its other streams may finish.
 fn announce_close(client: &Client, headers: &mut HeaderMap) {
-    if client.is_http2 {
-        client.close.fire();
+    if client.is_http2() {
+        client.close_signal().fire();
     } else {
         headers.insert(CONNECTION, HeaderValue::from_static("close"));
     }

@@ -32,6 +32,17 @@ pub(super) fn host(head: &request::Parts) -> &str {
     in_target.or_else(in_header).unwrap_or_default()
 }
 
+/// Whether the head leaves no doubt about its host (RFC 9112, section 3.2). Two hops could otherwise
+/// route it in two ways.
+pub(super) fn names_one_host(head: &request::Parts) -> bool {
+    let mut hosts = head.headers.get_all(HOST).iter();
+    match (hosts.next(), hosts.next(), head.version, head.uri.authority()) {
+        (_, Some(_), ..) => false,
+        (Some(_), ..) | (.., Version::HTTP_10, _) | (.., Version::HTTP_2, Some(_)) => true,
+        _ => false,
+    }
+}
+
 /// Rewrites a client's head for the upstream. Some heads, such as CONNECT's, cannot be passed on.
 pub(super) fn to_upstream(
     head: &mut request::Parts,
@@ -76,6 +87,9 @@ pub(super) fn to_upstream(
     }
     if head.version == Version::HTTP_2 {
         join_cookies(headers);
+    }
+    if takes_trailers {
+        headers.append(CONNECTION, HeaderValue::from_static("TE"));
     }
     // Without this, hyper would drop the body of a GET.
     if has_body && !headers.contains_key(CONTENT_LENGTH) {

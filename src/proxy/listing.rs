@@ -5,17 +5,15 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::yield_now;
 use tokio::time::timeout_at;
 
-use super::exchange::Exchange;
-use super::thread_state::ThreadState;
-use super::websocket::WebSocket;
-use crate::proxy::observe::OpenRequest;
+use super::observe::OpenRequest;
+use super::worker::ThreadState;
 
 /// The oldest open requests.
 #[derive(Debug, Default)]
@@ -96,22 +94,14 @@ impl Queries {
 /// Lists the requests that were open at the time `asked`, and still are.
 async fn list_thread(thread: &ThreadState, limit: usize, asked: Instant) -> Listing {
     let mut oldest = Oldest::new(limit, asked);
-    let visiting = thread.exchanges.visit(|exchanges| {
-        for exchange in exchanges.iter().filter(|exchange| exchange.is_metered()) {
-            oldest.consider(exchange.stopwatch.start, Source::Exchange(Rc::downgrade(exchange)));
+    let visiting = thread.requests.visit(|requests| {
+        for request in requests.iter().filter(|request| request.borrow().is_inference()) {
+            // The reference is weak, so that a request that ends is recorded as usual.
+            oldest.consider(request.borrow().arrival(), Rc::downgrade(request));
         }
     });
     visiting.await;
-    let visiting = thread.websockets.visit(|websockets| {
-        for websocket in websockets {
-            for (serial, start) in websocket.requests() {
-                oldest.consider(start, Source::WebSocket(Rc::downgrade(websocket), serial));
-            }
-        }
-    });
-    visiting.await;
-
-    let requests = oldest.copy(|source| source.describe(asked)).await;
+    let requests = oldest.copy(|request| Some(request.upgrade()?.borrow().describe(asked))).await;
     Listing { total: oldest.total, requests, unresponsive_threads: 0 }
 }
 
@@ -156,22 +146,6 @@ impl<T> Oldest<T> {
             }
         }
         copies
-    }
-}
-
-/// Where an open request is. The references are weak, so that one that ends is freed as usual.
-enum Source {
-    Exchange(Weak<Exchange>),
-    /// A WebSocket, and the request's serial number on it.
-    WebSocket(Weak<WebSocket>, u64),
-}
-
-impl Source {
-    fn describe(&self, asked: Instant) -> Option<OpenRequest> {
-        match self {
-            Self::Exchange(exchange) => exchange.upgrade()?.describe(asked),
-            Self::WebSocket(websocket, serial) => websocket.upgrade()?.describe(*serial, asked),
-        }
     }
 }
 

@@ -4,12 +4,11 @@
 //! and two tasks, and run through all of them with cold caches. Here it holds no buffer at all,
 //! unless its client is slow. hyper still handles both heads, the upload, and whatever is unusual.
 //!
-//! Chunks are framed anew, as hyper would, so the client only ever sees valid framing.
+//! The body is framed anew, as hyper would, so the client only ever sees valid framing.
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
-use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 use std::{io, mem};
@@ -18,11 +17,8 @@ use bytes::{Buf, Bytes};
 use tokio::io::AsyncWrite;
 use tokio::task::yield_now;
 
-use super::client::Client;
-use super::client_io::ClientIo;
-use super::exchange::{CloseOnDrop, Exchange};
-use super::flush::FlushMark;
-use super::request_body::RequestBody;
+use super::client::{ClientIo, FlushMark};
+use super::exchange::{CloseOnDrop, Exchange, RequestBody};
 use crate::meter::Ending;
 use crate::meter::record::Cause;
 use crate::meter::wire::chunked::{ChunkedParser, LAST_CHUNK, Step, write_chunk};
@@ -36,19 +32,19 @@ pub(super) struct RelaySlot(Cell<Option<Box<Relay>>>);
 impl RelaySlot {
     /// From now on hyper's writes are held, so that the head can leave with the body's first bytes.
     pub(super) fn put(&self, relay: Relay) {
-        relay.writer.io.0.held_writes.replace(Some(Vec::new()));
+        relay.writer.io.client().hold_writes();
         self.0.set(Some(Box::new(relay)));
     }
 
     /// Takes the relay, if there is one and hyper has written out its response's head.
     pub(super) fn take_when_ready(&self, cx: &Context<'_>) -> Option<Box<Relay>> {
         let mut relay = self.0.take()?;
-        let client = &relay.writer.io.0;
-        if client.flushes.poll_flushed(relay.head_handed_over, cx).is_pending() {
+        let client = relay.writer.io.client();
+        if client.poll_flushed(relay.head_handed_over, cx).is_pending() {
             self.0.set(Some(relay));
             return None;
         }
-        let head = client.held_writes.take().unwrap_or_default();
+        let head = client.take_held_writes();
         relay.keep_alive = !announces_close(&head);
         relay.writer.unsent = head.into();
         Some(relay)
@@ -84,10 +80,10 @@ pub(super) enum AfterRelay {
 
 impl Relay {
     pub(super) fn new(guard: CloseOnDrop, upstream: Detached<RequestBody>) -> Self {
-        let client = guard.exchange().context.client.clone();
+        let client = guard.exchange().client();
         Self {
-            head_handed_over: client.flushes.mark(),
-            writer: Writer::new(client),
+            head_handed_over: client.flush_mark(),
+            writer: Writer { io: client.io(), unsent: Bytes::new(), is_blocked: false },
             parser: ChunkedParser::default(),
             guard,
             upstream,
@@ -132,7 +128,7 @@ impl Relay {
         }
         // A wake-up that brought bytes was the upstream's, and the client is still being watched.
         // If both came at once, the next write or the tick notices that the client has left.
-        if (is_first_poll || reads == 0) && self.writer.io.poll_has_left(cx) {
+        if (is_first_poll || reads == 0) && self.writer.io.client().poll_has_left(cx) {
             return Poll::Ready(Ending::ClientLeft);
         }
         Poll::Pending
@@ -160,7 +156,7 @@ impl Relay {
             exchange.response_chunk(&input[..payload_length], received.at);
         }
         if self.writer.is_blocked {
-            exchange.begin_read_wait(Instant::now());
+            exchange.begin_read_wait();
         }
         Poll::Ready(if written.is_ok() { ending } else { ending.or(Some(Ending::ClientLeft)) })
     }
@@ -196,7 +192,7 @@ impl Relay {
         let Self { guard, upstream, mut writer, keep_alive, .. } = *self;
         guard.close(ending);
         if ending == Ending::Clean {
-            upstream.release(Instant::now()).await;
+            upstream.release(Instant::now());
         } else {
             drop(upstream);
         }
@@ -222,10 +218,6 @@ struct Writer {
 }
 
 impl Writer {
-    fn new(client: Rc<Client>) -> Self {
-        Self { io: ClientIo(client), unsent: Bytes::new(), is_blocked: false }
-    }
-
     fn write(&mut self, cx: &mut Context<'_>, mut bytes: &[u8]) -> io::Result<()> {
         self.is_blocked = poll_write_all(&mut self.io, cx, &mut bytes)?.is_pending();
         if !bytes.is_empty() {

@@ -18,10 +18,11 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf, duplex};
 use tokio::task::{LocalSet, spawn_local};
 
 use super::client::Client;
+use super::connection::StreamExecutor;
 use super::exchange::Exchange;
+use super::observe::Observation;
 use super::relay::Relay;
-use super::stream_executor::StreamExecutor;
-use crate::proxy::observe::Observation;
+use super::stopwatch::Stopwatch;
 
 /// `StreamExecutor` relies on this.
 #[tokio::test]
@@ -55,7 +56,7 @@ async fn hyper_calls_the_executor_straight_after_the_service() {
     LocalSet::new().run_until(test).await;
 }
 
-/// `FlushTracker` relies on this.
+/// `Client::poll_flushed` relies on this.
 #[tokio::test]
 async fn hyper_flushes_only_after_it_has_written_all_that_it_holds() {
     let peer = Rc::new(Peer::sending(b"GET / HTTP/1.1\r\n\r\n"));
@@ -86,8 +87,13 @@ async fn hyper_misses_a_close_while_it_holds_unread_bytes() {
 /// Each relayed stream holds these, beside its task and the state of its dialect.
 #[test]
 fn the_state_of_a_stream_stays_small() {
-    let sizes =
-        [size_of::<Client>(), size_of::<Exchange>(), size_of::<Relay>(), size_of::<Observation>()];
+    let sizes = [
+        size_of::<Client>(),
+        size_of::<Exchange>(),
+        size_of::<Relay>(),
+        size_of::<Stopwatch>(),
+        size_of::<Observation>(),
+    ];
     assert!(sizes.iter().sum::<usize>() <= 3 << 10, "{sizes:?}");
 }
 

@@ -1,132 +1,139 @@
 //! Copies an upgraded connection, such as a WebSocket, in both directions.
+//!
+//! The two directions are independent. When one side has gone, what it said last still reaches the
+//! other, even if that one goes on sending.
 
-use std::io;
+use std::future::poll_fn;
+use std::io::{self, ErrorKind};
 use std::pin::{Pin, pin};
-use std::task::{Context, Poll, ready};
+use std::rc::Rc;
+use std::task::{Poll, ready};
 use std::time::Instant;
 
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf, copy_bidirectional};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, sink, split};
 
-use super::client::ClientState;
-use super::client_io::ClientIo;
-use super::thread_state::ThreadState;
-use super::websocket::WebSocket;
-use crate::meter::Ending;
-use crate::meter::record::Cause;
+use super::client::{Client, ClientState, linger};
+use super::local::Signal;
+use super::websocket::{Handshake, Side, WebSocket};
+use super::worker::ThreadState;
 use crate::net::upstream::Upgraded;
-use crate::proxy::observe::{Handshake, Side};
 
-/// Runs until both sides have closed, or one fails. The client's tick ends a tunnel that only one
-/// side has closed. With a `handshake`, the tunnel is a WebSocket that is metered.
+/// Runs until both sides have closed. The client's tick ends a tunnel that only one side has closed.
+/// With a `handshake`, the tunnel is a WebSocket that is metered.
 pub(super) async fn run(
-    thread: &ThreadState,
-    mut client: ClientIo,
+    thread: &Rc<ThreadState>,
+    client: &Rc<Client>,
     upstream: Upgraded,
     handshake: Option<Box<Handshake>>,
-) -> io::Result<()> {
-    let connection = client.0.clone();
-    connection.enter(ClientState::Tunnel);
-    let (mut upstream, already_read) =
-        upstream.into_stream().await.ok_or(io::ErrorKind::ConnectionAborted)?;
-    let copying = pin!(async {
-        let Some(handshake) = handshake else {
-            return copy(&mut client, &mut upstream, &already_read).await;
-        };
-        let websocket = &*WebSocket::open(&thread.proxy, &thread.websockets, handshake);
-        let mut client = MeteredIo { io: &mut client, side: Side::Client, websocket };
-        let mut upstream = MeteredIo { io: &mut upstream, side: Side::Server, websocket };
-        copy(&mut client, &mut upstream, &already_read).await
+) {
+    client.enter(ClientState::Tunnel);
+    let Some((mut socket, already_read)) = upstream.into_socket().await else { return };
+    let (from_server, to_server) = split(&mut socket.stream);
+    let tunnel = Tunnel {
+        websocket: handshake.map(|handshake| WebSocket::open(thread, handshake)),
+        has_copied: Default::default(),
+    };
+    let both = pin!(async {
+        tokio::join!(
+            tunnel.carry(Side::Client, client.io(), to_server),
+            tunnel.carry(Side::Server, (&already_read[..]).chain(from_server), client.io()),
+        )
     });
-    connection.close.run_until_fired(copying).await.transpose()?;
-    Ok(())
+    client.close_signal().run_until_fired(both).await;
 }
 
-async fn copy(
-    client: &mut (impl AsyncRead + AsyncWrite + Unpin),
-    upstream: &mut (impl AsyncRead + AsyncWrite + Unpin),
-    already_read: &[u8],
-) -> io::Result<()> {
-    client.write_all(already_read).await?;
-    client.flush().await?;
-    copy_bidirectional(client, upstream).await?;
-    Ok(())
+struct Tunnel {
+    websocket: Option<Rc<WebSocket>>,
+    /// For each sender, fires when nothing more of it is passed on.
+    has_copied: [Signal; 2],
 }
 
-/// The stream to one side of a WebSocket. It tells the meter what was written to that side, and
-/// when that side has gone.
-struct MeteredIo<'a, T> {
-    io: &'a mut T,
-    side: Side,
-    websocket: &'a WebSocket,
-}
-
-impl<T> MeteredIo<'_, T> {
-    fn note_gone(&self, side: Side) {
-        self.websocket.close(match side {
-            Side::Client => Ending::ClientLeft,
-            Side::Server => Ending::Failed(Cause::BodyBroken),
-        });
+impl Tunnel {
+    async fn carry(
+        &self,
+        sender: Side,
+        mut from: impl AsyncRead + Unpin,
+        mut to: impl AsyncWrite + Unpin,
+    ) {
+        let copied = self.copy(sender, &mut from, &mut to).await;
+        self.has_copied[sender as usize].fire();
+        if copied.is_ok() {
+            return;
+        }
+        // A server that has gone may have ended its answer first, which the other direction shows.
+        if sender == Side::Server {
+            self.note_gone(Side::Client);
+        }
+        // The sender may read only once it has written, so it must not be held up.
+        let discarding = async {
+            let mut nowhere = sink();
+            let discarding = pin!(tokio::io::copy(&mut from, &mut nowhere));
+            self.has_copied[sender.other() as usize].run_until_fired(discarding).await;
+        };
+        Box::pin(discarding).await;
+        Box::pin(linger(&mut from)).await;
     }
 
-    fn note_write<R>(&self, written: &Poll<io::Result<R>>, now: Instant) {
-        if self.side == Side::Client {
-            self.websocket.set_read_wait(written.is_pending(), now);
+    /// Copies until the sender has closed or failed. An error means that the receiver has gone.
+    async fn copy(
+        &self,
+        sender: Side,
+        from: &mut (impl AsyncRead + Unpin),
+        to: &mut (impl AsyncWrite + Unpin),
+    ) -> io::Result<()> {
+        let mut buffer = vec![0; BUFFER_SIZE];
+        while let Ok(length @ 1..) = from.read(&mut buffer).await {
+            self.write(sender, &buffer[..length], to).await?;
         }
-        if let Poll::Ready(Err(_)) = written {
-            self.note_gone(self.side);
+        self.note_gone(sender);
+        _ = to.shutdown().await;
+        Ok(())
+    }
+
+    /// Writes and flushes `bytes`, and shows the meter each part when it has left.
+    async fn write(
+        &self,
+        sender: Side,
+        mut bytes: &[u8],
+        to: &mut (impl AsyncWrite + Unpin),
+    ) -> io::Result<()> {
+        let Some(websocket) = &self.websocket else {
+            to.write_all(bytes).await?;
+            return to.flush().await;
+        };
+        let writing = poll_fn(|cx| {
+            while !bytes.is_empty() {
+                ready!(websocket.poll_room(cx));
+                let now = Instant::now();
+                let written = Pin::new(&mut *to).poll_write(cx, bytes);
+                websocket.note_write(sender, written.is_pending());
+                let length = ready!(written)?;
+                if length == 0 {
+                    return Poll::Ready(Err(ErrorKind::WriteZero.into()));
+                }
+                websocket.passed(sender, &bytes[..length], now);
+                bytes = &bytes[length..];
+            }
+            let flushed = Pin::new(&mut *to).poll_flush(cx);
+            websocket.note_write(sender, flushed.is_pending());
+            flushed
+        });
+        writing.await
+    }
+
+    fn note_gone(&self, side: Side) {
+        if let Some(websocket) = &self.websocket {
+            websocket.note_gone(side);
         }
     }
 }
 
 /// If neither side has gone, the tap has dropped the tunnel because it saw the client leave. At a
 /// shutdown, the requests have ended before that.
-impl<T> Drop for MeteredIo<'_, T> {
+impl Drop for Tunnel {
     fn drop(&mut self) {
-        self.websocket.close(Ending::ClientLeft);
+        self.note_gone(Side::Client);
     }
 }
 
-impl<T: AsyncRead + Unpin> AsyncRead for MeteredIo<'_, T> {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buf: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        let result = ready!(Pin::new(&mut *self.io).poll_read(cx, buf));
-        // A clean end counts once all bytes in front of it are written, in `poll_shutdown`.
-        if result.is_err() {
-            self.note_gone(self.side);
-        }
-        Poll::Ready(result)
-    }
-}
-
-impl<T: AsyncWrite + Unpin> AsyncWrite for MeteredIo<'_, T> {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buf: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        if !self.websocket.poll_has_room(cx) {
-            return Poll::Pending;
-        }
-        let now = Instant::now();
-        let written = Pin::new(&mut *self.io).poll_write(cx, buf);
-        self.note_write(&written, now);
-        if let Poll::Ready(Ok(length)) = written {
-            self.websocket.passed(self.side.other(), &buf[..length], now);
-        }
-        written
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let flushed = Pin::new(&mut *self.io).poll_flush(cx);
-        self.note_write(&flushed, Instant::now());
-        flushed
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.note_gone(self.side.other());
-        Pin::new(&mut *self.io).poll_shutdown(cx)
-    }
-}
+const BUFFER_SIZE: usize = 8 << 10;

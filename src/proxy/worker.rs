@@ -3,6 +3,7 @@
 //! Objectives and the timeouts of an open exchange are checked on the tick, so a chunk never
 //! resets a timer.
 
+use std::cell::RefCell;
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
@@ -16,14 +17,20 @@ use tokio::task::spawn_local;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use super::accept::{Accepted, Acceptor, Listener, WorkerSender};
+use super::client::Client;
+use super::exchange::{Exchange, RequestBody};
 use super::listing::{Lister, Queries};
-use super::shared::{Proxy, Stage};
-use super::thread_state::ThreadState;
+use super::local::Registry;
+use super::observe::Observation;
+use super::websocket::WebSocket;
+use super::{Proxy, Stage};
 use crate::base::pause;
 use crate::export::metrics::{OpenRequests, TICK};
 use crate::meter::Ending;
 use crate::meter::lifecycle::Event;
 use crate::meter::record::Cause;
+use crate::net::upstream::Pool;
+use crate::net::watch_wall_clock;
 
 /// The running traffic threads.
 pub struct Workers {
@@ -78,6 +85,7 @@ fn spawn_thread<F: Future>(
                 return;
             }
         };
+        watch_wall_clock();
         drop(report_error);
         if catch_unwind(AssertUnwindSafe(|| runtime.block_on(work()))).is_err() {
             // A process that lived on without this thread would not be restarted.
@@ -90,6 +98,30 @@ fn spawn_thread<F: Future>(
     match startup_error.recv() {
         Ok(error) => Err(error),
         Err(mpsc::RecvError) => Ok(thread),
+    }
+}
+
+/// What each traffic thread has to itself.
+pub(super) struct ThreadState {
+    pub(super) proxy: Arc<Proxy>,
+    pub(super) clients: Registry<Client>,
+    pub(super) exchanges: Registry<Exchange>,
+    pub(super) websockets: Registry<WebSocket>,
+    /// The metered requests of both the exchanges and the WebSockets.
+    pub(super) requests: Registry<RefCell<Observation>>,
+    pub(super) pool: Pool<RequestBody>,
+}
+
+impl ThreadState {
+    fn new(proxy: Arc<Proxy>) -> Rc<Self> {
+        Rc::new(Self {
+            clients: Registry::new(),
+            exchanges: Registry::new(),
+            websockets: Registry::new(),
+            requests: Registry::new(),
+            pool: Pool::new(proxy.limiter.upstream_sockets()),
+            proxy,
+        })
     }
 }
 
@@ -109,15 +141,9 @@ impl Worker {
             Acceptor::spawn(self.state.clone(), listeners, workers);
         }
         let metrics = self.state.proxy.metrics.clone();
-        let is_first = self.index == 0;
-        spawn_local(pause::watch(move |length| {
-            // Every thread sees a pause of the process, and it must count once.
-            if is_first {
-                metrics.count_pause(length);
-            }
-        }));
+        spawn_local(pause::watch(move |length| metrics.count_pause(length)));
         let state = self.state.clone();
-        spawn_local(async move { state.pool.close_idle_on_request().await });
+        spawn_local(async move { state.pool.give_back_on_demand().await });
         let state = self.state.clone();
         spawn_local(async move { queries.answer(&state).await });
         let mut ticks = interval(TICK);
@@ -133,25 +159,23 @@ impl Worker {
     }
 
     async fn tick(&self, due: Instant) {
-        let ThreadState { proxy, exchanges, websockets, pool, .. } = &*self.state;
+        let ThreadState { proxy, exchanges, requests, pool, .. } = &*self.state;
         let began = Instant::now();
-        let mut open = OpenRequests::default();
+        watch_wall_clock();
+        proxy.recorder.make_room(proxy.limiter.open_requests());
         let visiting = exchanges.visit(|exchanges| {
             let now = Instant::now();
-            // This may record a request, which takes the metrics' lock, so it precedes the batch.
             for exchange in exchanges {
                 exchange.tick(now);
             }
-            let mut batch = proxy.metrics.batch(now);
-            for exchange in exchanges {
-                exchange.publish(now, &mut batch, &mut open);
-            }
         });
         visiting.await;
-        let visiting = websockets.visit(|websockets| {
+        let mut open = OpenRequests::default();
+        let visiting = requests.visit(|requests| {
             let now = Instant::now();
-            for websocket in websockets {
-                websocket.publish(now, &mut open);
+            let mut batch = proxy.metrics.batch(now);
+            for request in requests {
+                request.borrow_mut().tick(now, &mut batch, &mut open);
             }
         });
         visiting.await;
@@ -165,20 +189,22 @@ impl Worker {
         let visiting = self.state.clients.visit(|clients| {
             let now = Instant::now();
             for client in clients {
-                client.tick(now, is_draining, &self.state.proxy.limiter.idle);
+                client.tick(now, is_draining, self.state.proxy.limiter.idle());
             }
         });
         visiting.await;
     }
 
     async fn stop(&self) {
+        let proxy = &self.state.proxy;
+        proxy.recorder.make_room(proxy.limiter.open_requests());
         let began = Instant::now();
         while !self.state.clients.is_empty() && began.elapsed() < ABORT_TIMEOUT {
             self.tell_exchanges(Event::Shutdown).await;
             self.shut_down_websockets().await;
             let closing = self.state.clients.visit(|clients| {
                 for client in clients {
-                    client.close.fire();
+                    client.close_signal().fire();
                 }
             });
             closing.await;

@@ -15,6 +15,7 @@ async fn trailers_pass_both_ways() {
     let (mut server, request) = upstream.request().await;
     assert_eq!((request.text(), request.trailers.as_str()), (PROMPT, "x-sum: 1\r\n"));
     assert_eq!(request.header("te"), Some("trailers"));
+    assert_eq!(request.header("connection"), Some("TE"));
     let head = STREAM_HEAD.strip_suffix("\r\n").unwrap();
     server.send(format!("{head}{}", with_trailer(FINISH))).await;
     let response = client.message().await;

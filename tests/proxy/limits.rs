@@ -63,7 +63,7 @@ async fn beyond_max_connections_a_request_is_rejected_and_counted_and_the_others
     let (tap, upstream) = Tap::with_upstream("[limits]\nmax_connections = 1");
     let (mut client, mut server) = tap.streaming(&upstream).await;
     let mut refused = tap.connect().await;
-    assert_eq!(refused.ask(chat()).await.failure(), (503, "overloaded".into()));
+    assert_eq!(refused.ask(chat()).await.failure(), (503, "too_many_requests_open".into()));
     assert_eq!(refused.rest().await, "");
     tap.logs(json!({"outcome": "rejected", "verdict": "failed", "status": 503, "model": "m"}))
         .await;

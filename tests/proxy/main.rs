@@ -14,8 +14,6 @@ mod forwarding;
 mod framing;
 mod http2_clients;
 mod http2_upstreams;
-#[cfg(target_os = "linux")]
-mod idle_descriptors;
 mod labels;
 mod leaving;
 mod limits;
@@ -42,4 +40,6 @@ mod tls;
 mod tokenizer;
 mod totals;
 mod tunnels;
+mod unix_sockets;
 mod verdicts;
+mod waits;

@@ -140,3 +140,39 @@ async fn pooled(tap: &Tap, upstream: &Upstream) -> (Peer, Peer) {
     assert_eq!(client.message().await.status(), 200);
     (client, server)
 }
+
+#[tokio::test]
+async fn the_socket_of_a_relayed_stream_is_used_again_unless_its_upstream_closes_or_speaks() {
+    let (tap, upstream) = Tap::with_upstream("");
+    let stream = STREAM_HEAD.replace("Connection: close\r\n", "") + &chunk(FINISH) + LAST_CHUNK;
+    for last_words in [String::new(), response(408, "", "")] {
+        let (mut client, mut server) = tap.waiting(&upstream).await;
+        server.send(&stream).await;
+        client.message().await;
+        client.send(chat()).await;
+        // On a slow machine the socket may have grown too old.
+        if !server.has_more().await {
+            server = upstream.accept().await;
+        }
+        server.message().await;
+        server.send(&stream).await;
+        assert_eq!(client.message().await.text(), FINISH);
+        match last_words.is_empty() {
+            true => server.stop_sending().await,
+            false => server.send(last_words).await,
+        }
+        assert_eq!(server.rest().await, "");
+    }
+}
+
+#[tokio::test]
+async fn a_client_is_served_again_after_a_rest_wherever_that_finds_its_next_request() {
+    let tap = Tap::start(Upstream::new().serving(|request| response(200, "", request.text())));
+    let mut client = tap.connect().await;
+    let next = post("/echo", "", "next");
+    for (body, sent) in [("a".into(), 0), ("a".into(), 9), ("a".repeat(200_000), 9)] {
+        assert!(client.ask(post("/echo", "", &body) + &next[..sent]).await.text() == body);
+        pause(700).await;
+        assert_eq!(client.ask(&next[sent..]).await.text(), "next");
+    }
+}

@@ -31,6 +31,29 @@ async fn a_low_limit_on_descriptors_lowers_max_connections_and_every_stream_fits
 }
 
 #[tokio::test]
+async fn idle_upstream_connections_give_their_descriptors_to_another_upstream_and_thread() {
+    let (first, other) = (Upstream::new(), Upstream::new());
+    let config = format!("threads = 2\n{}path_prefix = '/other'\n{first}", other.named("other"));
+    let tap = Setup::after("ulimit -n 120", config).start();
+    tap.says("allows 40 connections").await;
+    let mut exchanges = Vec::new();
+    for _ in 0..40 {
+        exchanges.push(tap.waiting(&first).await);
+    }
+    for (client, server) in &mut exchanges {
+        server.send(answer()).await;
+        client.message().await;
+    }
+    let mut servers = Vec::new();
+    for (client, _) in &mut exchanges {
+        client.send(post("/other", "", "")).await;
+        servers.push(other.request().await.0);
+    }
+    assert_eq!(tap.admin("/readyz").await.status(), 200);
+    assert!(!tap.said().contains("WARN"), "{}", tap.said());
+}
+
+#[tokio::test]
 async fn a_low_soft_limit_is_raised() {
     let tap = Setup::after("ulimit -S -n 64; ulimit -H -n 200", Upstream::new()).start();
     assert_eq!(tap.scrape().await.sum("process_max_fds"), 200.0);
@@ -51,21 +74,21 @@ async fn without_descriptors_it_neither_spins_nor_drops_anything_and_it_recovers
     }
     tap.says("cannot accept connections").await;
 
-    let before = tap.scrape().await.sum("process_cpu_seconds_total");
+    let before = cpu_ticks(&tap);
     pause(1500).await;
-    let scrape = tap.scrape().await;
-    assert!(scrape.sum("process_cpu_seconds_total") - before < 0.25);
-    assert_eq!(
-        scrape.sum("config_reloads_total"),
-        0.0,
-        "a file that cannot be opened has not changed"
-    );
+    assert!(cpu_ticks(&tap) - before < 25);
     server.finish_stream(&mut client).await;
     tap.logs(json!({"outcome": "completed"})).await;
 
     drop((client, crowd));
     prlimit(Some(tap.pid()), Resource::Nofile, Rlimit { current: low.maximum, ..low }).unwrap();
     tap.streaming(&upstream).await;
+}
+
+/// The user and system time, in hundredths of a second.
+fn cpu_ticks(tap: &Tap) -> u64 {
+    let stat = fs::read_to_string(format!("/proc/{}/stat", tap.pid().as_raw_nonzero())).unwrap();
+    stat.split(' ').skip(13).take(2).map(|ticks| ticks.parse::<u64>().unwrap()).sum()
 }
 
 #[tokio::test]

@@ -94,3 +94,23 @@ async fn the_upstream_is_told_only_the_host_that_chose_it() {
     assert_eq!(tap.ask(get("http://a.test/", "b.test")).await.text(), "a / a.test");
     assert_eq!(tap.ask(get("/", "b.test\r\nHost: a.test")).await.text(), "b / b.test");
 }
+
+#[tokio::test]
+async fn a_request_without_exactly_one_host_gets_a_400_and_reaches_no_upstream() {
+    let upstream = Upstream::healthy();
+    let tap = Tap::start(&upstream);
+    for (target, hosts) in [
+        ("/ HTTP/1.1", ""),
+        ("http://a/ HTTP/1.1", ""),
+        ("/ HTTP/1.1", "Host: a\r\nHost: a\r\n"),
+        ("/ HTTP/1.0", "Host: a\r\nhost: b\r\n"),
+    ] {
+        let answer = tap.ask(format!("GET {target}\r\n{hosts}\r\n")).await;
+        assert_eq!(answer.failure(), (400, "bad_request".into()), "{target} {hosts}");
+    }
+    let client = Http2Client::over(tap.connect().await).await;
+    let (response, _upload) = client.open(&[("host", "a"), ("host", "b")]).await;
+    assert_eq!(soon("a head", response).await.unwrap().status(), 400);
+    assert_eq!(upstream.connections(), 0);
+    assert_eq!(tap.ask("GET / HTTP/1.0\r\n\r\n").await.status(), 200);
+}

@@ -72,7 +72,7 @@ async fn a_request_that_is_cut_before_its_head_gets_a_503() {
     let (mut tap, upstream) = Tap::with_upstream("[shutdown]\ndrain = '0s'");
     let (mut client, _server) = tap.waiting(&upstream).await;
     tap.stop().await;
-    assert_eq!(client.message().await.failure(), (503, "shutting_down".into()));
+    assert_eq!(client.message().await.failure(), (503, "drain_deadline".into()));
 }
 
 #[tokio::test]

@@ -344,7 +344,7 @@ async fn a_client_that_does_not_read_is_waited_for() {
     let (tap, upstream) = Tap::with_upstream("");
     let mut socket = Socket::open(&tap, &upstream, RESPONSES).await;
     socket.up(create("m")).await;
-    let binary = frame(0x82, &vec![0; 32 << 20]);
+    let binary = frame(0x82, &vec![0; 16 << 20]);
     let reading = async {
         // The request's silence stands still only while the tap waits for the client.
         let probe = async || {
@@ -400,4 +400,32 @@ async fn a_socket_on_another_path_is_not_metered() {
     socket.up(create("m")).await;
     drop(socket);
     assert_eq!(tap.shows("connections_open", 0).await.sum("requests_started_total"), 0.0);
+}
+
+#[tokio::test]
+async fn a_route_that_is_off_leaves_its_websockets_unmetered() {
+    let (tap, upstream) = Tap::with_upstream("[[route]]\npath = '/off/*'\napi = 'off'");
+    for (target, model) in [("/off/v1/responses", "hidden"), (RESPONSES, "seen")] {
+        let mut socket = Socket::open(&tap, &upstream, target).await;
+        socket.up(create(model)).await;
+        socket.down(completed("1")).await;
+    }
+    tap.logs(json!({"model": "seen"})).await;
+    has_ended(&tap, 1).await;
+}
+
+#[tokio::test]
+async fn the_wait_behind_events_that_the_client_has_not_read_is_no_slow_start() {
+    let (tap, upstream) =
+        Tap::with_upstream("[[slo]]\nname = 'own'\npreset = 'offline'\nttft = '2s'");
+    let mut socket = Socket::open(&tap, &upstream, RESPONSES).await;
+    let binary = frame(0x82, &vec![0; 16 << 20]);
+    socket.up(create("m")).await;
+    let answer = [binary, text(word()), text(completed("1"))].concat();
+    let reading = async {
+        pause(3000).await;
+        socket.client.take(answer.len()).await
+    };
+    tokio::join!(socket.server.send(&answer), reading);
+    tap.logs(json!({"outcome": "completed", "verdict": "excluded"})).await;
 }

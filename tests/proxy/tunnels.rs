@@ -43,6 +43,26 @@ async fn either_side_can_stop_sending_and_still_receive() {
 }
 
 #[tokio::test]
+async fn the_last_words_of_a_side_that_has_reset_reach_one_that_is_still_sending() {
+    let (tap, upstream) = Tap::with_upstream("");
+    let (from_client, from_server) = (tunnel(&tap, &upstream).await, tunnel(&tap, &upstream).await);
+    let words = "last words ".repeat(3000);
+    for (mut leaving, mut staying) in [from_client, (from_server.1, from_server.0)] {
+        // To close with bytes unread is to reset.
+        staying.send("x".repeat(100 << 10)).await;
+        assert!(leaving.has_more().await);
+        tap.signal(Signal::STOP);
+        pause(100).await;
+        staying.send("more").await;
+        leaving.send(&words).await;
+        drop(leaving);
+        tap.signal(Signal::CONT);
+        assert!(staying.rest().await == words);
+    }
+    tap.shows("connections_open", 0).await;
+}
+
+#[tokio::test]
 async fn a_quiet_tunnel_outlives_the_limits_on_requests() {
     let (tap, upstream) =
         Tap::with_upstream("silence_timeout = '100ms'\n[limits]\nclient_timeout = '1s'");

@@ -2,21 +2,31 @@
 
 use std::hash::{BuildHasher, Hash, Hasher, RandomState};
 use std::io;
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::path::Path;
+use std::pin::pin;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use hyper::header::HeaderValue;
+use bytes::Bytes;
+use http_body_util::Empty;
+use hyper::Request;
+use hyper::client::conn::http1;
+use hyper::header::{HOST, HeaderValue};
+use hyper_util::rt::TokioIo;
 use rustls::pki_types::ServerName;
 use rustls::{CertificateError, ClientConfig};
+use tokio::net::{TcpStream, UnixStream};
+use tokio::task::{JoinHandle, spawn_blocking};
 use tokio_rustls::TlsConnector;
 use tracing::warn;
 
-use super::dial::Dialer;
-use super::error::Failure;
-use super::forward_proxy::open_tunnel;
-use crate::config::{Error, Upstream};
+use super::Failure;
+use crate::base::pause;
+use crate::config::{Error, Origin, Upstream};
 use crate::meter::record::Cause;
-use crate::net::{self, Stream, tls};
+use crate::net::socket::connect;
+use crate::net::{Stream, tls};
 
 /// An upstream with its certificates loaded. All traffic threads share it.
 pub struct Endpoint {
@@ -46,7 +56,8 @@ impl Endpoint {
         };
         let first_hop = upstream.proxy.as_ref().unwrap_or(origin);
         let mut key = HASHER.build_hasher();
-        (origin.is_secure, &origin.authority, &first_hop.authority).hash(&mut key);
+        (origin.is_secure, &origin.authority, &origin.unix_path, &first_hop.authority)
+            .hash(&mut key);
         (upstream.proxy.is_some(), upstream.http2.then_some(upstream.http2_ping)).hash(&mut key);
         let tls = if origin.is_secure {
             let config = tls::client(upstream, &mut key)?;
@@ -65,12 +76,8 @@ impl Endpoint {
         })
     }
 
-    /// Tells the operator of a failure, at most once in ten seconds, and returns its cause.
-    pub fn warn_of(&self, Failure { cause, detail }: Failure) -> Cause {
-        // This one follows from a client's broken upload, and says nothing about the upstream.
-        if cause == Cause::RequestNotSent {
-            return cause;
-        }
+    /// Tells the operator of a failure, at most once in ten seconds.
+    pub fn warn_of(&self, Failure { cause, detail }: &Failure) {
         let mut last = self.last_warning.lock().unwrap_or_else(PoisonError::into_inner);
         if last.is_none_or(|last| last.elapsed() >= WARNING_INTERVAL) {
             *last = Some(Instant::now());
@@ -82,14 +89,16 @@ impl Endpoint {
                 origin.value
             );
         }
-        cause
     }
 
     /// Opens a stream. `protocol` is the one that is offered in the TLS handshake.
     pub async fn connect(&self, protocol: &[u8]) -> Result<Stream, Failure> {
+        if let Some(path) = &self.config.origin.value.unix_path {
+            return connect_unix(path).await;
+        }
         let mut tcp = self.dialer.dial(self.connect_timeout()).await?;
         if self.config.proxy.is_some() {
-            open_tunnel(&mut tcp, &self.config.origin.value).await?;
+            connect_through_proxy(&mut tcp, &self.config.origin.value).await?;
         }
         let Some((config, name)) = &self.tls else { return Ok(Stream::Plain(tcp)) };
 
@@ -98,7 +107,7 @@ impl Endpoint {
         let connector = TlsConnector::from(Arc::new(config));
         let name = name.clone();
         // `connect` makes its keys at once, so it too is called on the handshakes' thread.
-        let tls = net::handshake(async move { connector.connect(name, tcp).await }).await;
+        let tls = tls::handshake(async move { connector.connect(name, tcp).await }).await;
         let tls = tls.map_err(|error| tls_failure(&error))?;
         if protocol == tls::HTTP2 && tls.get_ref().1.alpn_protocol() != Some(tls::HTTP2) {
             let detail = "it does not offer HTTP/2; set http2 = false";
@@ -112,6 +121,115 @@ impl Endpoint {
     }
 }
 
+/// Connects to one host and port. All traffic threads share it, and so share its lookups.
+struct Dialer {
+    host: String,
+    port: u16,
+    lookup: tokio::sync::Mutex<Lookup>,
+}
+
+/// Only one lookup runs at a time, however many requests wait for it or give up on it.
+#[derive(Default)]
+struct Lookup {
+    running: Option<JoinHandle<Answer>>,
+    /// A failure is kept too. Otherwise each waiting request would run its own lookup in turn.
+    latest: Option<Answer>,
+}
+
+struct Answer {
+    addresses: io::Result<Vec<SocketAddr>>,
+    /// When the resolver gave it, which may be long before a request comes to collect it.
+    at: Instant,
+}
+
+impl Dialer {
+    fn new(host: &str, port: u16) -> Self {
+        Self { host: host.into(), port, lookup: Default::default() }
+    }
+
+    /// Tries the host's addresses in order. Each but the last gets an equal share of `limit`, so
+    /// that a dead address does not hide a live one.
+    async fn dial(&self, limit: Duration) -> Result<TcpStream, Failure> {
+        let addresses =
+            self.resolve().await.map_err(|error| Failure::new(Cause::DnsFailed, error))?;
+        let Some((&last, others)) = addresses.split_last() else {
+            return Err(Failure::new(Cause::ConnectFailed, "the name has no address"));
+        };
+        let share = limit / addresses.len() as u32;
+        for &address in others {
+            if let Some(Ok(tcp)) = pause::timeout(share, connect(address)).await {
+                return Ok(tcp);
+            }
+        }
+        connect(last).await.map_err(|error| Failure::new(Cause::ConnectFailed, error))
+    }
+
+    async fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
+        if let Ok(ip) = self.host.parse::<IpAddr>() {
+            return Ok(vec![(ip, self.port).into()]);
+        }
+        let mut lookup = self.lookup.lock().await;
+        loop {
+            if let Some(Answer { addresses, at }) = &lookup.latest
+                && at.elapsed() < LOOKUP_LIFETIME
+            {
+                return match addresses {
+                    Ok(addresses) => Ok(addresses.clone()),
+                    Err(error) => Err(io::Error::other(error.to_string())),
+                };
+            }
+            let name = (self.host.clone(), self.port);
+            let running = lookup.running.get_or_insert_with(|| spawn_blocking(|| look_up(name)));
+            let joined = running.await;
+            lookup.running = None;
+            lookup.latest = Some(joined?);
+        }
+    }
+}
+
+fn look_up(name: (String, u16)) -> Answer {
+    let addresses = name.to_socket_addrs().map(|all| all.take(MAX_ADDRESSES).collect());
+    Answer { addresses, at: Instant::now() }
+}
+
+/// A full queue refuses at once, where TCP would wait, so it is tried again.
+async fn connect_unix(path: &Path) -> Result<Stream, Failure> {
+    loop {
+        match UnixStream::connect(path).await {
+            Ok(stream) => return Ok(Stream::Unix(stream)),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                tokio::time::sleep(FULL_QUEUE_RETRY).await;
+            }
+            Err(error) => return Err(Failure::new(Cause::ConnectFailed, error)),
+        }
+    }
+}
+
+/// Sends CONNECT on a connection to the proxy, which from then on leads to `origin`.
+///
+/// No byte of the tunnel is lost, because a TLS server says nothing before its client has.
+async fn connect_through_proxy(tcp: &mut TcpStream, origin: &Origin) -> Result<(), Failure> {
+    let target = format!("{}:{}", origin.authority.host(), origin.port());
+    let request = Request::connect(&target).header(HOST, &target).body(Empty::<Bytes>::new());
+    let request = request.map_err(|error| Failure::new(Cause::ConnectFailed, error))?;
+    let answered = async {
+        let mut builder = http1::Builder::new();
+        builder.title_case_headers(true).max_buf_size(MAX_PROXY_HEAD);
+        let (mut sender, connection) = builder.handshake(TokioIo::new(tcp)).await?;
+        let mut response = pin!(sender.send_request(request));
+        tokio::select! {
+            response = &mut response => response,
+            _ = connection.without_shutdown() => response.await,
+        }
+    };
+    let detail = match answered.await {
+        Ok(response) if response.status().is_success() => return Ok(()),
+        Ok(response) => format!("the proxy answered CONNECT with {}", response.status()),
+        Err(error) => format!("the proxy gave no valid answer to CONNECT: {error}"),
+    };
+    Err(Failure::new(Cause::ConnectFailed, detail))
+}
+
 fn tls_failure(error: &io::Error) -> Failure {
     let hint = match error.get_ref().and_then(|inner| inner.downcast_ref()) {
         Some(rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer)) => {
@@ -123,3 +241,22 @@ fn tls_failure(error: &io::Error) -> Failure {
 }
 
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
+const FULL_QUEUE_RETRY: Duration = Duration::from_millis(20);
+const MAX_PROXY_HEAD: usize = 16 << 10;
+const MAX_ADDRESSES: usize = 8;
+/// This is long enough to serve a burst of new connections with one lookup.
+const LOOKUP_LIFETIME: Duration = Duration::from_secs(1);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn an_old_answer_that_nobody_collected_is_not_used() {
+        let dialer = Dialer::new("localhost", 80);
+        let at = Instant::now() - LOOKUP_LIFETIME;
+        let old = Answer { addresses: Err(io::Error::other("the resolver was down")), at };
+        dialer.lookup.lock().await.running = Some(spawn_blocking(|| old));
+        assert!(dialer.resolve().await.unwrap()[0].ip().is_loopback());
+    }
+}

@@ -7,38 +7,38 @@ use std::cell::Cell;
 use std::future::{pending, poll_fn};
 use std::pin::Pin;
 use std::rc::Rc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use h2::client::{Builder, SendRequest};
-use h2::{Ping, PingPong, Reason, RecvStream};
+use h2::{Ping, PingPong, Reason, RecvStream, SendStream};
+use hyper::body::{Frame, SizeHint};
 use hyper::header::CONTENT_LENGTH;
-use hyper::{Request, Response};
+use hyper::{HeaderMap, Request, Response};
+use tokio::task::spawn_local;
+use tokio_util::task::AbortOnDropHandle;
 
-use super::body::{Http2Body, UpstreamBody};
-use super::error::{Failure, SendError, Unprocessed};
-use super::head::{self, MAX_RESPONSE_HEAD};
-use super::task::Task;
-use super::upload::{PutBack, Upload};
-use crate::base::counter::Counter;
+use super::http1::Socket;
+use super::{Failure, MAX_RESPONSE_HEAD, PutBack, SendError, Unprocessed, UpstreamBody};
+use crate::base::counter::{CountGuard, Counter};
 use crate::base::pause;
 use crate::meter::record::Cause;
-use crate::net::Stream;
 
 /// A connection that many requests share. Dropping it closes it at once.
 pub(super) struct Http2Connection {
     sender: SendRequest<Bytes>,
-    task: Task<()>,
+    _task: AbortOnDropHandle<()>,
     missed_ping: Rc<Cell<bool>>,
-    pub(super) streams: Counter,
+    streams: Counter,
     /// When a request last ended cleanly on it.
-    pub(super) last_used: Cell<Instant>,
+    last_used: Cell<Instant>,
 }
 
 impl Http2Connection {
     /// Returns once the upstream has said how many streams it allows, so that none is one too many.
-    pub(super) async fn handshake(stream: Stream, ping: Option<Duration>) -> Result<Self, Failure> {
+    pub(super) async fn handshake(socket: Socket, ping: Option<Duration>) -> Result<Self, Failure> {
+        let Socket { stream, _counted } = socket;
         let mut builder = Builder::new();
         // The streams' windows bound the memory. The connection's window is far larger than their
         // sum, so that slow readers can neither starve other streams nor get the connection closed.
@@ -69,7 +69,8 @@ impl Http2Connection {
         let missed = missed_ping.clone();
         let pings = connection.ping_pong();
         let connection = is_open.then(|| Box::new(connection));
-        let task = Task::spawn(async move {
+        let task = spawn_local(async move {
+            let _counted = _counted;
             let Some(mut connection) = connection else { return };
             tokio::select! {
                 biased;
@@ -78,7 +79,13 @@ impl Http2Connection {
             }
         });
         let last_used = Cell::new(Instant::now());
-        Ok(Self { sender, task, missed_ping, streams: Counter::default(), last_used })
+        Ok(Self {
+            sender,
+            _task: AbortOnDropHandle::new(task),
+            missed_ping,
+            streams: Counter::default(),
+            last_used,
+        })
     }
 
     pub(super) async fn send<B: PutBack>(
@@ -98,7 +105,7 @@ impl Http2Connection {
                 Err(error) => return Err(SendError::new(error, None)),
             };
 
-        let mut upload = Upload::new(body, stream);
+        let mut upload = BodySender::new(body, stream);
         let answered = poll_fn(|cx| {
             let polled = Pin::new(&mut response).poll(cx);
             if polled.is_pending() {
@@ -134,17 +141,27 @@ impl Http2Connection {
         self.streams.get() < self.max_streams()
     }
 
-    pub(super) async fn close(self) {
-        self.task.stop().await;
+    /// When it fell idle, unless it carries a request.
+    pub(super) fn idle_since(&self) -> Option<Instant> {
+        (self.streams.get() == 0).then(|| self.last_used.get())
+    }
+
+    /// Counts a request on it, until the guard is dropped.
+    pub(super) fn take_stream(&self) -> CountGuard {
+        self.streams.increment()
+    }
+
+    pub(super) fn note_use(&self, until: Instant) {
+        self.last_used.update(|used| used.max(until));
     }
 }
 
 fn receive<B: PutBack>(
     response: Response<RecvStream>,
-    mut upload: Upload<B>,
+    mut upload: BodySender<B>,
 ) -> Result<Response<UpstreamBody>, Failure> {
     let headers = response.headers();
-    if head::size(headers) > MAX_RESPONSE_HEAD {
+    if size(headers) > MAX_RESPONSE_HEAD {
         return Err(Failure::new(Cause::InvalidResponse, "message head is too large"));
     }
     let remaining = if response.body().is_end_stream() {
@@ -154,8 +171,169 @@ fn receive<B: PutBack>(
     };
     upload.forget_sent();
     // It has a task of its own, so that it goes on while the client reads nothing.
-    let _upload = (!upload.is_over()).then(|| Task::spawn(poll_fn(move |cx| upload.poll(cx))));
+    let _upload = (!upload.is_over())
+        .then(|| AbortOnDropHandle::new(spawn_local(poll_fn(move |cx| upload.poll(cx)))));
     Ok(response.map(|stream| UpstreamBody::Http2(Http2Body { stream, remaining, _upload })))
+}
+
+/// The body of an HTTP/2 response. Dropping it resets the stream, unless both sides have ended.
+pub struct Http2Body {
+    stream: RecvStream,
+    /// What is left of the stated length.
+    remaining: Option<u64>,
+    /// Sends the rest of the request's body, if the response began before its end.
+    _upload: Option<AbortOnDropHandle<()>>,
+}
+
+impl Http2Body {
+    pub(super) fn poll_frame(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, h2::Error>>> {
+        let Some(data) = ready!(self.stream.poll_data(cx)?) else {
+            let trailers = ready!(self.stream.poll_trailers(cx)?);
+            return Poll::Ready(trailers.map(Frame::trailers).map(Ok));
+        };
+        _ = self.stream.flow_control().release_capacity(data.len());
+        self.remaining = self.remaining.map(|length| length.saturating_sub(data.len() as u64));
+        Poll::Ready(Some(Ok(Frame::data(data))))
+    }
+
+    pub(super) fn is_end_stream(&self) -> bool {
+        self.stream.is_end_stream()
+    }
+
+    pub(super) fn size_hint(&self) -> SizeHint {
+        self.remaining.map(SizeHint::with_exact).unwrap_or_default()
+    }
+}
+
+/// A request's body on its way into a stream.
+///
+/// h2 is given only what the upstream's window allows, so a reset never waits behind data.
+struct BodySender<B> {
+    body: B,
+    stream: ResetOnDrop,
+    /// This has been read from the body, and waits for the window.
+    waiting: Bytes,
+    /// A copy of all that was sent, for as long as it is small and may be needed.
+    sent: Option<Sent>,
+}
+
+#[derive(Default)]
+struct Sent {
+    data: Vec<u8>,
+    trailers: Option<HeaderMap>,
+}
+
+impl<B: PutBack> BodySender<B> {
+    fn new(body: B, stream: SendStream<Bytes>) -> Self {
+        let stream = ResetOnDrop { stream, is_open: !body.is_end_stream() };
+        Self { body, stream, waiting: Bytes::new(), sent: Some(Sent::default()) }
+    }
+
+    fn is_over(&self) -> bool {
+        !self.stream.is_open
+    }
+
+    /// Sends what it can, and is ready when nothing more will be sent. The response shows a failure.
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        while self.stream.is_open {
+            self.stream.is_open = ready!(self.poll_step(cx)).unwrap_or(false);
+        }
+        Poll::Ready(())
+    }
+
+    /// Frees the copy, once the request is sure not to be sent again.
+    fn forget_sent(&mut self) {
+        self.sent = None;
+    }
+
+    /// The body from its start, unless too much of it has been sent.
+    fn rewind(self) -> Option<B> {
+        let Self { mut body, waiting, sent, .. } = self;
+        let Sent { data, trailers } = sent?;
+        if let Some(trailers) = trailers {
+            body.put_back(Frame::trailers(trailers));
+        }
+        for data in [waiting, data.into()] {
+            if !data.is_empty() {
+                body.put_back(Frame::data(data));
+            }
+        }
+        Some(body)
+    }
+
+    /// Reads a frame or sends a piece of one, and returns whether there is more to do.
+    fn poll_step(&mut self, cx: &mut Context<'_>) -> Poll<Result<bool, h2::Error>> {
+        if !self.waiting.is_empty() {
+            return self.poll_send_waiting(cx);
+        }
+        let stream = &mut self.stream.stream;
+        match ready!(Pin::new(&mut self.body).poll_frame(cx)) {
+            Some(Ok(frame)) => match frame.into_trailers() {
+                Ok(trailers) => {
+                    if let Some(sent) = &mut self.sent {
+                        sent.trailers = Some(trailers.clone());
+                    }
+                    stream.send_trailers(trailers)?;
+                }
+                Err(frame) => {
+                    self.waiting = frame.into_data().unwrap_or_default();
+                    return Poll::Ready(Ok(true));
+                }
+            },
+            Some(Err(_)) => stream.send_reset(Reason::CANCEL),
+            None => stream.send_data(Bytes::new(), true)?,
+        }
+        Poll::Ready(Ok(false))
+    }
+
+    fn poll_send_waiting(&mut self, cx: &mut Context<'_>) -> Poll<Result<bool, h2::Error>> {
+        let stream = &mut self.stream.stream;
+        stream.reserve_capacity(self.waiting.len());
+        while stream.capacity() == 0 {
+            if ready!(stream.poll_capacity(cx)?).is_none() {
+                return Poll::Ready(Ok(false));
+            }
+        }
+        let piece = self.waiting.split_to(stream.capacity().min(self.waiting.len()));
+        self.sent.take_if(|sent| sent.data.len() + piece.len() > MAX_KEPT);
+        if let Some(sent) = &mut self.sent {
+            sent.data.extend_from_slice(&piece);
+        }
+        let is_last = self.waiting.is_empty() && self.body.is_end_stream();
+        stream.send_data(piece, is_last)?;
+        Poll::Ready(Ok(!is_last))
+    }
+}
+
+/// Resets a stream whose upload is given up before its end.
+struct ResetOnDrop {
+    stream: SendStream<Bytes>,
+    is_open: bool,
+}
+
+impl Drop for ResetOnDrop {
+    fn drop(&mut self) {
+        if self.is_open {
+            self.stream.send_reset(Reason::CANCEL);
+        }
+    }
+}
+
+/// Whether a request's head is so large that a server may close a whole HTTP/2 connection for it.
+/// nginx does, beyond 8 KiB.
+pub(super) fn has_large_head<B>(request: &Request<B>) -> bool {
+    let uri = request.uri();
+    let authority = uri.authority().map_or(0, |authority| authority.as_str().len());
+    let target = uri.path_and_query().map_or(0, |target| target.as_str().len());
+    authority + target + size(request.headers()) > 8 << 10
+}
+
+/// The bytes that headers take in HTTP/1.1.
+fn size(headers: &HeaderMap) -> usize {
+    headers.iter().map(|(name, value)| name.as_str().len() + value.len() + ": \r\n".len()).sum()
 }
 
 /// Whether a response's error proves that the request was not processed (RFC 9113, section 8.7).
@@ -181,3 +359,5 @@ pub(super) const MAX_STREAMS: usize = 100;
 /// h2 closes the whole connection for a head that is much larger than this. So it is far beyond
 /// the limit on a response's head, which fails only that response.
 const MAX_DECODED_HEAD: u32 = 4 << 20;
+/// The most of a body that is kept, so that it can be sent again.
+const MAX_KEPT: usize = 64 << 10;

@@ -7,79 +7,86 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::io;
 use std::rc::{Rc, Weak};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use hyper::{Request, Response, Version};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
-use super::body::UpstreamBody;
-use super::descriptors::close_requests;
 use super::endpoint::{Endpoint, PoolKey};
-use super::error::{Failure, SendError};
-use super::head;
-use super::http1::{Http1Connection, Upgraded};
-use super::http2::{Http2Connection, MAX_STREAMS};
-use super::upload::PutBack;
-use crate::base::counter::{CountGuard, Counter};
+use super::http1::{Http1Connection, Socket, Upgraded};
+use super::http2::{Http2Connection, MAX_STREAMS, has_large_head};
+use super::{Failure, PutBack, SendError, UpstreamBody};
+use crate::base::counter::{CountGuard, SharedCounter, SharedGuard};
 use crate::base::pause;
 use crate::meter::record::Cause;
-use crate::net::{Received, Stream, tls};
+use crate::net::{Received, tls};
 
 /// All of a thread's connections, by upstream.
-pub struct Pool<B>(RefCell<Vec<Rc<Connections<B>>>>);
+pub struct Pool<B> {
+    upstreams: RefCell<Vec<Rc<Connections<B>>>>,
+    budget: Arc<SocketBudget>,
+}
 
 impl<B> Pool<B> {
-    pub fn new() -> Self {
-        Self(RefCell::default())
+    pub fn new(budget: Arc<SocketBudget>) -> Self {
+        Self { upstreams: RefCell::default(), budget }
     }
 
     pub fn upstream(&self, endpoint: &Endpoint) -> UpstreamPool<B> {
-        let mut upstreams = self.0.borrow_mut();
-        let connections = match upstreams.iter().find(|known| known.key == endpoint.pool_key) {
+        let (mut upstreams, key) = (self.upstreams.borrow_mut(), endpoint.pool_key);
+        UpstreamPool(match upstreams.iter().find(|known| known.key == key) {
             Some(known) => known.clone(),
-            None => upstreams.push_mut(Rc::new(Connections::new(endpoint.pool_key))).clone(),
-        };
-        UpstreamPool { _user: connections.users.increment(), connections }
+            None => upstreams.push_mut(Rc::new(Connections::new(key, self.budget.clone()))).clone(),
+        })
     }
 
     /// Closes what has been idle for too long, and forgets upstreams that nothing uses.
     pub fn sweep(&self, now: Instant) {
-        self.0.borrow_mut().retain(|connections| {
+        self.upstreams.borrow_mut().retain(|connections| {
             let mut http1 = connections.idle_http1.borrow_mut();
             let mut http2 = connections.http2.borrow_mut();
             http1.retain(|idle| idle.is_usable(now));
             http2.retain(|connection| is_usable(connection, now));
-            !http1.is_empty() || !http2.is_empty() || connections.users.get() > 0
+            !http1.is_empty() || !http2.is_empty() || Rc::strong_count(connections) > 1
         });
     }
 
-    /// Closes the idle connections whenever any thread lacks a descriptor. It never returns.
-    pub async fn close_idle_on_request(&self) {
-        let mut requests = close_requests();
-        while let Some(request) = requests.recv().await {
-            _ = request.send(self.close_idle().await);
+    /// Closes the idle connections whenever any thread finds the budget spent. It never returns.
+    pub async fn give_back_on_demand(&self) {
+        loop {
+            self.budget.shortage.notified().await;
+            self.sweep(Instant::now() + IDLE_TIMEOUT);
         }
     }
+}
 
-    async fn close_idle(&self) -> bool {
-        let mut http1 = Vec::new();
-        let mut http2 = Vec::new();
-        for connections in self.0.borrow().iter() {
-            http1.extend(connections.idle_http1.take());
-            let mut shared = connections.http2.borrow_mut();
-            let unused = shared.extract_if(.., |connection| connection.streams.get() == 0);
-            http2.extend(unused.filter_map(Rc::into_inner));
+/// Limits the sockets that all threads together have to upstreams, whether busy or idle.
+#[derive(Default)]
+pub struct SocketBudget {
+    limit: AtomicUsize,
+    open: SharedCounter,
+    shortage: Notify,
+}
+
+impl SocketBudget {
+    pub fn set_limit(&self, sockets: usize) {
+        self.limit.store(sockets, Relaxed);
+    }
+
+    /// Counts a new socket, for which idle ones may have to close.
+    async fn take(&self) -> Result<SharedGuard, Failure> {
+        for _ in 0..SHORTAGE_TRIES {
+            if let Some(counted) = self.open.increment_below(self.limit.load(Relaxed)) {
+                return Ok(counted);
+            }
+            self.shortage.notify_waiters();
+            pause::sleep(SHORTAGE_RETRY).await;
         }
-        let had_any = !http1.is_empty() || !http2.is_empty();
-        for idle in http1 {
-            idle.connection.close().await;
-        }
-        for connection in http2 {
-            connection.close().await;
-        }
-        had_any
+        Err(Failure::new(Cause::Overloaded, "no file descriptor is left"))
     }
 }
 
@@ -95,7 +102,7 @@ pub enum ConnectionKind {
 impl ConnectionKind {
     pub fn of<B>(request: &Request<B>) -> Self {
         match request.version() {
-            Version::HTTP_2 if head::is_large(request) => Self::UnsharedHttp2,
+            Version::HTTP_2 if has_large_head(request) => Self::UnsharedHttp2,
             Version::HTTP_2 => Self::SharedHttp2,
             _ => Self::Http1,
         }
@@ -103,23 +110,20 @@ impl ConnectionKind {
 }
 
 /// One request's access to the connections of its upstream.
-pub struct UpstreamPool<B> {
-    connections: Rc<Connections<B>>,
-    _user: CountGuard,
-}
+pub struct UpstreamPool<B>(Rc<Connections<B>>);
 
 impl<B: PutBack> UpstreamPool<B> {
     /// An open connection that can take a request now, if there is one.
     pub fn reuse(&self, kind: ConnectionKind, now: Instant) -> Option<PooledConnection<B>> {
         match kind {
             ConnectionKind::Http1 => loop {
-                let idle = self.connections.idle_http1.borrow_mut().pop_back()?;
+                let idle = self.0.idle_http1.borrow_mut().pop_back()?;
                 if idle.is_usable(now) {
                     return Some(self.lend(Connection::Http1(idle.connection), now));
                 }
             },
             ConnectionKind::SharedHttp2 => {
-                let http2 = self.connections.http2.borrow();
+                let http2 = self.0.http2.borrow();
                 let shared = http2.iter().find(|it| it.has_room() && is_usable(it, now))?;
                 Some(self.share(shared.clone(), now))
             }
@@ -136,13 +140,13 @@ impl<B: PutBack> UpstreamPool<B> {
         let connecting = async {
             match kind {
                 ConnectionKind::Http1 => {
-                    let stream = endpoint.connect(tls::HTTP1).await?;
-                    let connection = Http1Connection::handshake(stream).await?;
+                    let socket = self.open(endpoint, tls::HTTP1).await?;
+                    let connection = Http1Connection::new(socket, Duration::MAX);
                     Ok(self.lend(Connection::Http1(connection), Instant::now()))
                 }
                 ConnectionKind::SharedHttp2 => self.connect_shared(endpoint).await,
                 ConnectionKind::UnsharedHttp2 => {
-                    Ok(self.share(connect_http2(endpoint).await?, Instant::now()))
+                    Ok(self.share(self.connect_http2(endpoint).await?, Instant::now()))
                 }
             }
         };
@@ -154,7 +158,7 @@ impl<B: PutBack> UpstreamPool<B> {
 
     /// Waits for an HTTP/2 connection that is being made and will have room, or else makes one.
     async fn connect_shared(&self, endpoint: &Endpoint) -> Result<PooledConnection<B>, Failure> {
-        let connections = &self.connections;
+        let connections = &self.0;
         while let Some(mut handshake) = connections.handshake_with_room() {
             _ = handshake.changed().await;
             if let Some(connection) = self.reuse(ConnectionKind::SharedHttp2, Instant::now()) {
@@ -163,31 +167,34 @@ impl<B: PutBack> UpstreamPool<B> {
         }
         let handshake = Rc::new(watch::Sender::new(()));
         connections.handshakes.borrow_mut().push(Rc::downgrade(&handshake));
-        let connection = connect_http2(endpoint).await?;
+        let connection = self.connect_http2(endpoint).await?;
         connections.max_streams.set(connection.max_streams());
         connections.http2.borrow_mut().push(connection.clone());
         Ok(self.share(connection, Instant::now()))
     }
 
+    async fn connect_http2(&self, endpoint: &Endpoint) -> Result<Rc<Http2Connection>, Failure> {
+        let socket = self.open(endpoint, tls::HTTP2).await?;
+        Ok(Rc::new(Http2Connection::handshake(socket, endpoint.config.http2_ping).await?))
+    }
+
+    async fn open(&self, endpoint: &Endpoint, protocol: &[u8]) -> Result<Socket, Failure> {
+        let _counted = self.0.budget.take().await?;
+        Ok(Socket { stream: endpoint.connect(protocol).await?, _counted })
+    }
+
     fn share(&self, connection: Rc<Http2Connection>, now: Instant) -> PooledConnection<B> {
-        self.lend(Connection::Http2 { _stream: connection.streams.increment(), connection }, now)
+        self.lend(Connection::Http2 { _stream: connection.take_stream(), connection }, now)
     }
 
     fn lend(&self, connection: Connection<B>, now: Instant) -> PooledConnection<B> {
-        let home = self.connections.clone();
-        let earlier_pauses = pauses_until(now);
-        let loan = Loan { earlier_pauses, _user: home.users.increment(), home };
+        let loan = Loan { earlier_pauses: pauses_until(now), home: self.0.clone() };
         PooledConnection { connection, loan }
     }
 }
 
 fn pauses_until(now: Instant) -> Duration {
     now - pause::running_time(now)
-}
-
-async fn connect_http2(endpoint: &Endpoint) -> Result<Rc<Http2Connection>, Failure> {
-    let stream = endpoint.connect(tls::HTTP2).await?;
-    Ok(Rc::new(Http2Connection::handshake(stream, endpoint.config.http2_ping).await?))
 }
 
 /// A connection that a request is using.
@@ -203,7 +210,6 @@ struct Loan<B> {
     /// The sum of the tap's pauses before the request got the connection.
     earlier_pauses: Duration,
     home: Rc<Connections<B>>,
-    _user: CountGuard,
 }
 
 enum Connection<B> {
@@ -238,7 +244,7 @@ impl<B: PutBack> PooledConnection<B> {
     /// Makes hyper stop after the next response's head, if its body is one that a relay can carry.
     pub fn stop_after_head(&self) {
         if let Connection::Http1(connection) = &self.connection {
-            connection.gate().await_head();
+            connection.stop_after_head();
         }
     }
 
@@ -246,7 +252,7 @@ impl<B: PutBack> PooledConnection<B> {
     /// [`Self::detach`] or [`Self::resume`].
     pub fn stopped_at(&self) -> Option<Instant> {
         match &self.connection {
-            Connection::Http1(connection) => connection.gate().stopped_at(),
+            Connection::Http1(connection) => connection.stopped_at(),
             Connection::Http2 { .. } => None,
         }
     }
@@ -254,22 +260,16 @@ impl<B: PutBack> PooledConnection<B> {
     /// Lets hyper carry the body after all.
     pub fn resume(&self) {
         if let Connection::Http1(connection) = &self.connection {
-            connection.gate().open();
+            connection.resume();
         }
     }
 
     /// Takes the socket from hyper, whose state and buffers are freed.
     pub fn detach(self) -> Option<Detached<B>> {
-        let Connection::Http1(connection) = &self.connection else { return None };
-        let head_arrived = connection.gate().stopped_at()?;
-        let (stream, body_start) = connection.gate().take()?;
-        Some(Detached {
-            stream,
-            body_start,
-            head_arrived,
-            keep_alive: connection.keep_alive(),
-            loan: self.loan,
-        })
+        let Connection::Http1(connection) = self.connection else { return None };
+        let (head_arrived, keep_alive) = (connection.stopped_at()?, connection.keep_alive());
+        let (socket, body_start) = connection.detach()?;
+        Some(Detached { socket, body_start, head_arrived, keep_alive, loan: self.loan })
     }
 
     /// Returns the connection to the pool. Both bodies must have ended.
@@ -286,16 +286,14 @@ impl<B: PutBack> PooledConnection<B> {
                 let until = idle_since + connection.keep_alive().min(IDLE_TIMEOUT);
                 idle.push_back(Idle { connection, until });
             }
-            Connection::Http2 { connection, .. } => {
-                connection.last_used.update(|used| used.max(idle_since))
-            }
+            Connection::Http2 { connection, .. } => connection.note_use(idle_since),
         }
     }
 
     /// Takes the connection out of the pool after a 101, which only HTTP/1.1 has.
     pub fn into_upgraded(self) -> Option<Upgraded> {
         match self.connection {
-            Connection::Http1(connection) => Some(connection.into_upgraded()),
+            Connection::Http1(connection) => connection.into_upgraded(),
             Connection::Http2 { .. } => None,
         }
     }
@@ -303,7 +301,7 @@ impl<B: PutBack> PooledConnection<B> {
 
 /// An HTTP/1.1 connection whose response's body is read without hyper. Dropping it closes it.
 pub struct Detached<B> {
-    stream: Stream,
+    socket: Socket,
     /// The bytes that came together with the head.
     body_start: Bytes,
     head_arrived: Instant,
@@ -319,7 +317,7 @@ impl<B: PutBack> Detached<B> {
         buffer: &mut [u8],
     ) -> Poll<io::Result<Received>> {
         if self.body_start.is_empty() {
-            return self.stream.poll_receive(cx, buffer);
+            return self.socket.stream.poll_receive(cx, buffer);
         }
         // They were read into this same buffer, so they fit.
         let bytes = std::mem::take(&mut self.body_start);
@@ -332,13 +330,9 @@ impl<B: PutBack> Detached<B> {
     }
 
     /// Returns the connection to the pool. The body must have ended.
-    pub async fn release(self, now: Instant) {
-        if !self.keep_alive.is_zero()
-            && let Some(connection) = Http1Connection::reattach(self.stream, self.keep_alive).await
-        {
-            PooledConnection { connection: Connection::Http1(connection), loan: self.loan }
-                .release(now);
-        }
+    pub fn release(self, now: Instant) {
+        let connection = Connection::Http1(Http1Connection::new(self.socket, self.keep_alive));
+        PooledConnection { connection, loan: self.loan }.release(now);
     }
 }
 
@@ -352,18 +346,18 @@ struct Connections<B> {
     handshakes: RefCell<Vec<Weak<watch::Sender<()>>>>,
     /// The streams that the latest HTTP/2 connection allowed, and so the next probably will.
     max_streams: Cell<usize>,
-    users: Counter,
+    budget: Arc<SocketBudget>,
 }
 
 impl<B> Connections<B> {
-    fn new(key: PoolKey) -> Self {
+    fn new(key: PoolKey, budget: Arc<SocketBudget>) -> Self {
         Self {
             key,
             idle_http1: RefCell::default(),
             http2: RefCell::default(),
             handshakes: RefCell::default(),
             max_streams: Cell::new(MAX_STREAMS),
-            users: Counter::default(),
+            budget,
         }
     }
 
@@ -385,16 +379,19 @@ struct Idle<B> {
 
 impl<B> Idle<B> {
     fn is_usable(&self, now: Instant) -> bool {
-        self.connection.is_ready() && now < self.until
+        now < self.until && self.connection.is_ready()
     }
 }
 
 fn is_usable(connection: &Http2Connection, now: Instant) -> bool {
-    let is_busy = connection.streams.get() > 0;
-    !connection.is_closed() && (is_busy || now < connection.last_used.get() + IDLE_TIMEOUT)
+    !connection.is_closed()
+        && connection.idle_since().is_none_or(|since| now < since + IDLE_TIMEOUT)
 }
 
 /// Even a tick later, this is well ahead of the 5 s after which vLLM, SGLang and llama.cpp close.
 const IDLE_TIMEOUT: Duration = Duration::from_millis(3500);
 /// The most idle HTTP/1.1 connections that a thread keeps for one upstream.
 const MAX_IDLE: usize = 1024;
+/// Every thread gets a second to close its idle connections.
+const SHORTAGE_TRIES: u32 = 200;
+const SHORTAGE_RETRY: Duration = Duration::from_millis(5);

@@ -1,35 +1,39 @@
-//! Chooses a request's class and labels.
+//! Chooses a request's class and labels. A value that cannot be read counts as absent.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use aws_lc_rs::digest::{Digest, SHA256, digest};
+use base64::Engine;
+use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
 use hyper::HeaderMap;
+use serde_json::Value;
 
-use super::label_value;
-use super::settings::Settings;
-use crate::config::LabelSource;
+use super::rules::Rules;
+use crate::config::{LabelForm, LabelSource};
 use crate::export::metrics::RequestLabels;
 use crate::meter::Meter;
 use crate::meter::record::name_from;
 use crate::meter::slo::{Class, Patterns, Traits};
-use crate::meter::wire::Request;
+use crate::meter::wire::{FieldValue, Request};
 
 /// The values that a client sent which are labels, or which a class matches on.
 ///
 /// They are copies, because the originals would keep the connection's read buffer alive.
-pub(super) struct ClientValues {
+#[derive(Clone)]
+pub struct ClientValues {
     /// One for each configured label, in order.
     labels: Box<[Option<String>]>,
-    /// Each has the index of its name in [`Settings::class_headers`].
+    /// Each has the index of its name in [`Rules::class_headers`].
     for_classes: Box<[(usize, String)]>,
     /// The `Content-Length`, if a class matches on the size. It stands in for a body that is not
     /// read to its end.
     announced_size: u64,
 }
 
-/// This says how far the request's body can be trusted when a class is chosen.
+/// How far the request's body can be trusted when a class is chosen.
 #[derive(Clone, Copy)]
-pub(super) enum Upload {
+pub(super) enum BodyState {
     /// It has been read as far as it will be.
     Read,
     /// The upstream does not take it, so the request counts as a stream without a model.
@@ -37,34 +41,34 @@ pub(super) enum Upload {
 }
 
 impl ClientValues {
-    pub(super) fn new(headers: &HeaderMap, settings: &Settings) -> Self {
-        let labels = settings.labels.custom.iter().map(|label| match &label.source {
+    pub fn new(headers: &HeaderMap, rules: &Rules) -> Self {
+        let labels = rules.labels.custom.iter().map(|label| match &label.source {
             LabelSource::Header(header) => {
-                label_value::of_header(&label.form, non_empty(headers, header.as_str())?)
+                of_header(&label.form, non_empty(headers, header.as_str())?)
             }
             LabelSource::Claim { header, claim } => {
-                label_value::of_claim(&label.form, non_empty(headers, header.as_str())?, claim)
+                of_claim(&label.form, non_empty(headers, header.as_str())?, claim)
             }
             LabelSource::Field(_) => None,
         });
         let mut for_classes = Vec::new();
-        for (index, name) in settings.class_headers.iter().enumerate() {
+        for (index, name) in rules.class_headers.iter().enumerate() {
             for value in headers.get_all(name) {
                 for_classes.push((index, name_from(value.as_bytes())));
             }
         }
         let length = || headers.get("content-length")?.to_str().ok()?.parse().ok();
-        let announced_size = if settings.matches_size { length().unwrap_or(0) } else { 0 };
+        let announced_size = if rules.matches_size { length().unwrap_or(0) } else { 0 };
         Self { labels: labels.collect(), for_classes: for_classes.into(), announced_size }
     }
 
     /// Fills in the labels whose fields the meter has found since the last call.
-    pub(super) fn take_fields(&mut self, meter: &mut Meter, settings: &Settings) {
+    pub(super) fn take_fields(&mut self, meter: &mut Meter, rules: &Rules) {
         for (index, value) in meter.take_fields() {
-            let all = settings.labels.custom.iter().zip(&mut self.labels);
+            let all = rules.labels.custom.iter().zip(&mut self.labels);
             let mut fields = all.filter(|(label, _)| matches!(label.source, LabelSource::Field(_)));
             if let Some((label, slot)) = fields.nth(index) {
-                *slot = Some(label_value::of_field(&label.form, value));
+                *slot = Some(of_field(&label.form, value));
             }
         }
     }
@@ -72,26 +76,26 @@ impl ClientValues {
     /// The first class that matches the request.
     pub(super) fn select_class<'a>(
         &self,
-        settings: &'a Settings,
+        rules: &'a Rules,
         upstream: &str,
         request: &Request,
-        upload: Upload,
+        body: BodyState,
     ) -> &'a Arc<Class> {
-        let (model, expects_stream) = match upload {
-            Upload::Read => (request.model(), request.expects_stream()),
-            Upload::Stuck => (None, true),
+        let (model, expects_stream) = match body {
+            BodyState::Read => (request.model(), request.expects_stream()),
+            BodyState::Stuck => (None, true),
         };
         let has_header = |name: &str, patterns: &Patterns| {
             self.for_classes.iter().any(|(index, value)| {
-                settings.class_headers[*index] == name && patterns.matches(value)
+                rules.class_headers[*index] == name && patterns.matches(value)
             })
         };
         let has_label = |name: &str, patterns: &Patterns| {
-            settings.labels.names().zip(&self.labels).any(|(label, value)| {
+            rules.labels.names().zip(&self.labels).any(|(label, value)| {
                 &**label == name && value.as_ref().is_some_and(|value| patterns.matches(value))
             })
         };
-        settings.classes.select(&Traits {
+        rules.classes.select(&Traits {
             upstream,
             operation: request.operation(),
             model,
@@ -118,8 +122,8 @@ impl ClientValues {
     }
 
     /// The labels by name, for the record.
-    pub(super) fn for_record(self, settings: &Settings) -> BTreeMap<Arc<str>, Option<String>> {
-        settings.labels.names().cloned().zip(self.labels).collect()
+    pub(super) fn for_record(self, rules: &Rules) -> BTreeMap<Arc<str>, Option<String>> {
+        rules.labels.names().cloned().zip(self.labels).collect()
     }
 }
 
@@ -133,4 +137,145 @@ pub(super) fn non_empty<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a [u
 pub(super) fn first_value<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a [u8]> {
     let key = headers.keys().find(|key| key.as_str() == name)?;
     headers.get(key).map(|value| value.as_bytes())
+}
+
+fn of_header(form: &LabelForm, value: &[u8]) -> Option<String> {
+    match form {
+        LabelForm::Plain => Some(unless_credential(value)),
+        LabelForm::Hashed { .. } => Some(show_hash(form, hash_credential(value)?)),
+    }
+}
+
+/// Reads a string from the JWT in a header's value. The signature is not verified.
+fn of_claim(form: &LabelForm, value: &[u8], claim: &str) -> Option<String> {
+    // The token comes last, after any scheme.
+    let token = str::from_utf8(value).ok()?.split_ascii_whitespace().next_back()?;
+    let [_, payload, _] = token.splitn(4, '.').collect::<Vec<_>>()[..] else { return None };
+    let payload = URL_SAFE_NO_PAD.decode(payload.trim_end_matches('=')).ok()?;
+    let claims: Value = serde_json::from_slice(&payload).ok()?;
+    // A claim's own name is often a URL, so its dots are a path only if there is no such name.
+    let nested = || claim.split('.').try_fold(&claims, |object, key| object.get(key));
+    let text = claims.get(claim).or_else(nested)?.as_str().filter(|text| !text.is_empty())?;
+    Some(match form {
+        LabelForm::Plain => unless_credential(text.as_bytes()),
+        LabelForm::Hashed { .. } => show_hash(form, digest(&SHA256, text.as_bytes())),
+    })
+}
+
+fn of_field(form: &LabelForm, value: FieldValue) -> String {
+    match value {
+        FieldValue::Text(text) => unless_credential(text.as_bytes()),
+        FieldValue::Hash(hash) => show_hash(form, hash),
+    }
+}
+
+/// Shows a value as it is, unless it begins like a credential: then it is hashed unasked.
+fn unless_credential(value: &[u8]) -> String {
+    let scheme = value.trim_ascii_start().split(u8::is_ascii_whitespace).next().unwrap_or_default();
+    let is_known = scheme.eq_ignore_ascii_case(b"bearer") || scheme.eq_ignore_ascii_case(b"basic");
+    match is_known.then(|| hash_credential(value)).flatten() {
+        Some(hash) => show_hash(&LabelForm::Plain, hash),
+        None => name_from(value),
+    }
+}
+
+/// Hashes a bearer's token, the user's name of `Basic`, or else the whole value.
+///
+/// A password stays out, because a weak one could be guessed from its hash.
+fn hash_credential(value: &[u8]) -> Option<Digest> {
+    let hash = |bytes: &[u8]| (!bytes.is_empty()).then(|| digest(&SHA256, bytes));
+    let value = value.trim_ascii();
+    let scheme = value.split(u8::is_ascii_whitespace).next()?;
+    let rest = value[scheme.len()..].trim_ascii();
+    if scheme.eq_ignore_ascii_case(b"bearer") {
+        hash(rest)
+    } else if scheme.eq_ignore_ascii_case(b"basic") {
+        let pair = STANDARD.decode(rest).ok()?;
+        hash(&pair[..memchr::memchr(b':', &pair)?])
+    } else {
+        hash(value)
+    }
+}
+
+/// The first hex digits of the hash, or the name that `form` has for them.
+fn show_hash(form: &LabelForm, hash: Digest) -> String {
+    let start = &hash.as_ref()[..LabelForm::HASH_DIGITS / 2];
+    let digits: String = start.iter().map(|byte| format!("{byte:02x}")).collect();
+    match form {
+        LabelForm::Hashed { names } if let Some(name) = names.get(&digits) => {
+            name_from(name.as_bytes())
+        }
+        _ => digits,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The first example of the SHA-256 standard, "abc".
+    const ABC: &str = "ba7816bf8f01";
+
+    fn hashed() -> LabelForm {
+        LabelForm::Hashed { names: Default::default() }
+    }
+
+    #[test]
+    fn a_hash_leaves_out_the_scheme_and_the_password() {
+        let basic = |pair: &str| format!("Basic {}", STANDARD.encode(pair));
+        for value in ["abc", "Bearer abc", "bEARER \t abc ", &basic("abc:a"), &basic("abc:b:c")] {
+            assert_eq!(of_header(&hashed(), value.as_bytes()).unwrap(), ABC, "{value}");
+        }
+        for value in ["Bearer", "Bearer ", "Basic", "Basic ?", &basic("abc"), &basic(":a"), " "] {
+            assert_eq!(of_header(&hashed(), value.as_bytes()), None, "{value}");
+        }
+    }
+
+    #[test]
+    fn a_credential_is_hashed_unasked_wherever_it_comes_from() {
+        let basic = format!("Basic {}", STANDARD.encode("abc:secret"));
+        for (value, shown) in [
+            ("Bearer abc", ABC),
+            (" bearer\tabc", ABC),
+            (&basic, ABC),
+            ("Basic plan", "Basic plan"),
+            ("Bearers abc", "Bearers abc"),
+        ] {
+            let claims = serde_json::json!({ "org": value }).to_string();
+            let token = format!("h.{}.s", URL_SAFE_NO_PAD.encode(claims));
+            let labels = [
+                of_header(&LabelForm::Plain, value.as_bytes()).unwrap(),
+                of_claim(&LabelForm::Plain, token.as_bytes(), "org").unwrap(),
+                of_field(&LabelForm::Plain, FieldValue::Text(value.into())),
+            ];
+            assert_eq!(labels, [shown; 3], "{value}");
+        }
+    }
+
+    #[test]
+    fn values_that_differ_only_far_from_their_start_have_different_hashes() {
+        let hash = |end: &str| of_header(&hashed(), ("a".repeat(1000) + end).as_bytes());
+        assert_ne!(hash("1"), hash("2"));
+    }
+
+    #[test]
+    fn a_claim_is_a_string_in_the_middle_part_of_a_token() {
+        let claims = r#"{"org":"é?>>","https://a.example/t":"url","a":{"b":"abc"},"n":1,"e":""}"#;
+        let payload = URL_SAFE_NO_PAD.encode(claims);
+        let read = |value: &str, claim| of_claim(&LabelForm::Plain, value.as_bytes(), claim);
+        let token = format!("Bearer h.{payload}.s");
+        for value in [&token, &format!("h.{payload}.s"), &format!("bearer  h.{payload}==.")] {
+            assert_eq!(read(value, "org").unwrap(), "é?>>", "{value}");
+        }
+        assert_eq!(read(&token, "https://a.example/t").unwrap(), "url");
+        assert_eq!(read(&token, "a.b").unwrap(), "abc");
+        assert_eq!(of_claim(&hashed(), token.as_bytes(), "a.b").unwrap(), ABC);
+        for claim in ["a", "n", "e", "none", "org.a"] {
+            assert_eq!(read(&token, claim), None, "{claim}");
+        }
+        let deep = format!("h.{}.s", URL_SAFE_NO_PAD.encode("[".repeat(20_000)));
+        for value in ["Bearer", "a.b.c", &payload, &format!("{token}.x.y"), &deep] {
+            assert_eq!(read(value, "org"), None);
+        }
+    }
 }

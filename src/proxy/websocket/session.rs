@@ -1,39 +1,41 @@
 //! Starts, feeds and ends the requests of one WebSocket, as its messages pass.
 
 use std::mem;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::handshake::Handshake;
+use super::Handshake;
 use super::responses::{MAX_OPEN, Response, Responses};
 use crate::meter::record::{Api, Fault, Operation};
 use crate::meter::wire::{
     Envelope, EnvelopeReader, EventKind, Item, MessageReader, ResponseState, ResponseStatus, Route,
 };
 use crate::meter::{Ending, Moment};
-use crate::proxy::observe::observation::Observation;
-use crate::proxy::observe::recorder::Recorder;
-use crate::proxy::observe::settings::Settings;
+use crate::proxy::observe::{ClientValues, Observation, Recorder, Rules, Source};
+use crate::proxy::stopwatch::Stopwatch;
+use crate::proxy::worker::ThreadState;
 
-/// The surroundings in which something on a WebSocket is metered.
 #[derive(Clone, Copy)]
-pub struct SocketContext<'a> {
-    pub recorder: &'a Recorder,
-    /// The settings that a request gets if it starts now.
-    pub settings: &'a Arc<Settings>,
-    /// When it passed the tap, in the life of the socket.
-    pub at: Moment,
-    pub now: Instant,
+pub(super) struct When {
+    /// When the bytes passed the tap, in the life of the WebSocket.
+    pub(super) at: Moment,
+    /// When they are read.
+    pub(super) now: Instant,
 }
 
-/// Holds what the messages of one WebSocket add up to.
+/// What the messages of one WebSocket add up to.
 pub(super) struct Session {
+    thread: Rc<ThreadState>,
     handshake: Box<Handshake>,
-    pub(super) responses: Responses,
+    stopwatch: Rc<Stopwatch>,
+    rules: Arc<Rules>,
+    /// What those rules take from the handshake. It is kept, since decoding a JWT is slow.
+    client_values: ClientValues,
+    responses: Responses,
     model: Option<String>,
     /// When the user stopped speaking, as long as the server may answer that unasked.
     turn_end: Option<Moment>,
-    started: u64,
     client_envelope: EnvelopeReader,
     /// The client's current message, for as long as it may turn out to be a request.
     draft: Option<Box<Observation>>,
@@ -44,13 +46,21 @@ pub(super) struct Session {
 }
 
 impl Session {
-    pub(super) fn new(handshake: Box<Handshake>) -> Self {
+    pub(super) fn new(
+        thread: Rc<ThreadState>,
+        handshake: Box<Handshake>,
+        stopwatch: Rc<Stopwatch>,
+    ) -> Self {
+        let rules = thread.proxy.loaded().rules.clone();
         Self {
+            client_values: ClientValues::new(&handshake.headers, &rules),
+            rules,
+            thread,
             handshake,
+            stopwatch,
             responses: Responses::default(),
             model: None,
             turn_end: None,
-            started: 0,
             client_envelope: EnvelopeReader::default(),
             draft: None,
             server_envelope: EnvelopeReader::default(),
@@ -59,27 +69,27 @@ impl Session {
         }
     }
 
-    pub(super) fn client_text(&mut self, text: &[u8], cx: SocketContext<'_>) {
+    pub(super) fn client_text(&mut self, text: &[u8]) {
         self.client_envelope.feed(text);
         let draft = self.draft.take();
         if self.client_envelope.may_be_request() {
-            let mut draft = draft.unwrap_or_else(|| self.observe(Operation::Chat, None, cx));
+            let mut draft = draft.unwrap_or_else(|| self.observe(Operation::Chat, None));
             draft.read_request(text);
             self.draft = Some(draft);
         }
     }
 
-    pub(super) fn end_client_message(&mut self, cx: SocketContext<'_>) -> Result<(), Fault> {
+    pub(super) fn end_client_message(&mut self, when: When) -> Result<(), Fault> {
         let draft = self.draft.take();
         let Some(event) = mem::take(&mut self.client_envelope).finish() else { return Ok(()) };
         match (event.kind, draft) {
             (Some(EventKind::Request), Some(draft)) => {
-                self.end_refused(cx);
-                return self.start(draft, &event, cx.at, cx);
+                self.end_refused(when);
+                return self.start(draft, &event, when.at, when);
             }
             (Some(EventKind::AudioCommit), _) if event.is_final => {
-                let observation = self.observe(Operation::Transcription, None, cx);
-                return self.start(observation, &event, cx.at, cx);
+                let observation = self.observe(Operation::Transcription, None);
+                return self.start(observation, &event, when.at, when);
             }
             (Some(EventKind::AudioAppend), _) => return Ok(()),
             (Some(EventKind::Session), _) => self.model = event.model.or(self.model.take()),
@@ -89,105 +99,138 @@ impl Session {
         Ok(())
     }
 
-    pub(super) fn server_text(&mut self, text: &[u8], cx: SocketContext<'_>) {
+    pub(super) fn server_text(&mut self, text: &[u8]) {
         self.server_envelope.feed(text);
-        let (api, counts_text) = (self.handshake.api, self.counts_text(cx));
-        let text_budget = counts_text.then_some(&cx.recorder.text_budget);
-        self.server_message.get_or_insert_with(|| MessageReader::new(api, text_budget)).feed(text);
+        let is_countable = self.is_countable();
+        let message = self.server_message.get_or_insert_with(|| {
+            let keeps_text =
+                is_countable && self.rules.has_tokenizer(&self.handshake.server.known());
+            let budget = self.thread.proxy.recorder.text_budget();
+            MessageReader::new(self.handshake.api, keeps_text.then_some(budget))
+        });
+        message.feed(text);
     }
 
-    pub(super) fn end_server_message(&mut self, cx: SocketContext<'_>) -> Result<(), Fault> {
+    pub(super) fn end_server_message(&mut self, when: When) -> Result<(), Fault> {
         let envelope = mem::take(&mut self.server_envelope).finish();
         let Some(message) = self.server_message.take() else { return Ok(()) };
         let Some(event) = envelope else {
-            self.skip(Fault::MalformedEvent, cx);
+            self.skip(Fault::MalformedEvent, when);
             return Ok(());
         };
         if let Some(index) = self.responses.owner(self.handshake.api, &event) {
             let follows_error = mem::take(&mut self.responses.open[index].follows_error);
             if !(follows_error && event.has_failed) {
-                self.deliver(index, &event, message, cx);
+                self.deliver(index, &event, message, when);
             }
             return Ok(());
         }
         match event.kind {
             Some(EventKind::ResponseStart) => {
-                let observation = self.observe(Operation::Chat, event.model.as_ref(), cx);
-                let start = self.turn_end.take().unwrap_or(cx.at);
-                self.start(observation, &event, start, cx)?;
-                self.deliver(self.responses.open.len() - 1, &event, message, cx);
+                let observation = self.observe(Operation::Chat, event.model.as_ref());
+                let start = self.turn_end.take().unwrap_or(when.at);
+                self.start(observation, &event, start, when)?;
+                self.deliver(self.responses.open.len() - 1, &event, message, when);
             }
             Some(EventKind::Session) => self.model = event.model.or(self.model.take()),
             Some(EventKind::SpeechStopped) => {
-                self.end_refused(cx);
-                self.turn_end = Some(cx.at);
+                self.end_refused(when);
+                self.turn_end = Some(when.at);
             }
             Some(EventKind::TurnPassed) => self.turn_end = None,
             Some(EventKind::Error) if self.handshake.api == Api::OpenaiRealtime => {
                 self.responses.note_possible_refusal(event, message);
             }
             Some(_) => {}
-            None => self.skip(Fault::UnknownShape, cx),
+            None => self.skip(Fault::UnknownShape, when),
         }
         self.responses.has_unanswered_event = false;
         Ok(())
     }
 
     /// Ends every open request.
-    pub(super) fn close(self, ending: Ending, cx: SocketContext<'_>) {
-        for response in self.responses.open {
-            finish(response, ending, cx);
+    pub(super) fn close(mut self, ending: Ending, when: When) {
+        for response in mem::take(&mut self.responses.open) {
+            self.finish(response, ending, when);
         }
     }
 
     /// Ends every open request as unreadable.
-    pub(super) fn give_up(mut self, fault: Fault, cx: SocketContext<'_>) {
+    pub(super) fn give_up(self, fault: Fault, when: When) {
         if self.responses.open.is_empty() {
-            cx.recorder.metrics.count_fault(fault);
+            self.thread.proxy.metrics.count_fault(fault);
         }
-        for response in &mut self.responses.open {
-            response.observation.end_unreadable(cx.at.since(response.start), fault);
+        for response in &self.responses.open {
+            response.observed.get().end_unreadable(when.at, fault);
         }
-        self.close(Ending::Clean, cx);
+        self.close(Ending::Clean, when);
+    }
+
+    fn recorder(&self) -> &Recorder {
+        &self.thread.proxy.recorder
     }
 
     /// Makes an observation that is not counted yet.
-    fn observe(
-        &self,
-        operation: Operation,
-        model: Option<&String>,
-        cx: SocketContext<'_>,
-    ) -> Box<Observation> {
-        let Handshake { upstream, api, query_model, headers, .. } = &*self.handshake;
+    fn observe(&mut self, operation: Operation, model: Option<&String>) -> Box<Observation> {
+        self.follow_reload();
+        let Handshake { server, api, query_model, headers, .. } = &*self.handshake;
         let model = model.or(query_model.as_ref()).or(self.model.as_ref());
         let route = Route::on_socket(*api, operation, model.cloned());
-        Observation::new(route, cx.recorder, cx.settings, upstream, headers, self.counts_text(cx))
+        let (rules, stopwatch, client_values) =
+            (&self.rules, &self.stopwatch, self.client_values.clone());
+        let source = Source { server, rules, headers, client_values, stopwatch };
+        Box::new(Observation::new(route, source, self.recorder(), self.is_countable()))
+    }
+
+    /// Takes the newest classes and labels, and what is now known of the same server.
+    fn follow_reload(&mut self) {
+        let loaded = self.thread.proxy.loaded();
+        if Arc::ptr_eq(&loaded.rules, &self.rules) {
+            return;
+        }
+        self.rules = loaded.rules.clone();
+        self.client_values = ClientValues::new(&self.handshake.headers, &self.rules);
+        let old = &self.handshake.server.endpoint.config;
+        let same = loaded.servers().iter().find(|server| {
+            let new = &server.endpoint.config;
+            new.name == old.name && new.origin.value == old.origin.value
+        });
+        if let Some(server) = same {
+            self.handshake.server = server.clone();
+        }
     }
 
     /// A tokenizer cannot count audio, or a conversation that the server holds.
-    fn counts_text(&self, cx: SocketContext<'_>) -> bool {
-        self.handshake.api != Api::OpenaiRealtime && cx.settings.has_tokenizers()
+    fn is_countable(&self) -> bool {
+        self.handshake.api != Api::OpenaiRealtime
     }
 
     fn start(
         &mut self,
-        mut observation: Box<Observation>,
+        observation: Box<Observation>,
         event: &Envelope,
         start: Moment,
-        cx: SocketContext<'_>,
+        when: When,
     ) -> Result<(), Fault> {
         // Leaving one request out would give its events to the next in its lane.
-        if self.responses.open.len() == MAX_OPEN {
+        let proxy = &self.thread.proxy;
+        let admitted = proxy.limiter.admit_websocket_request(proxy.loaded().limits);
+        let Some(_admitted) = admitted.filter(|_| self.responses.open.len() < MAX_OPEN) else {
             return Err(Fault::TooManyResponses);
-        }
+        };
         let id = self.handshake.upstream_request_id.clone();
-        observation.start_on_socket(id, cx.at.since(start).elapsed, cx.recorder, cx.now);
-        self.started += 1;
+        let observed = observation.open_on_websocket(
+            start,
+            id,
+            &self.thread.requests,
+            &proxy.recorder,
+            when.now,
+        );
         self.responses.open.push(Response {
-            observation,
+            observed,
+            _admitted,
             state: ResponseState::default(),
             start,
-            serial: self.started,
             is_transcription: event.kind == Some(EventKind::AudioCommit),
             lane: event.lane.clone(),
             event_id: event
@@ -204,38 +247,31 @@ impl Session {
 
     /// Ends the requests that have had an error and still no response. They would otherwise take
     /// the response to the next request or turn.
-    fn end_refused(&mut self, cx: SocketContext<'_>) {
+    fn end_refused(&mut self, when: When) {
         for index in (0..self.responses.open.len()).rev() {
             if let Some(refusal) = self.responses.open[index].possible_refusal.take() {
                 let (error, message) = *refusal;
-                self.deliver(index, &error, message, cx);
+                self.deliver(index, &error, message, when);
             }
         }
     }
 
     /// Gives a server's event to the response at `index`, and ends that if the event is its last.
-    fn deliver(
-        &mut self,
-        index: usize,
-        event: &Envelope,
-        mut message: MessageReader,
-        cx: SocketContext<'_>,
-    ) {
+    fn deliver(&mut self, index: usize, event: &Envelope, mut message: MessageReader, when: When) {
         let response = &mut self.responses.open[index];
-        let at = cx.at.since(response.start);
         response.has_begun = true;
         response.possible_refusal = None;
         if response.id.is_none() {
             response.id.clone_from(&event.response_id);
-            response.observation.name_response(event);
+            response.observed.get().name_response(event);
         }
         match (event.kind, event.error_status) {
-            (Some(EventKind::Error), Some(status)) if !response.observation.has_output() => {
-                response.observation.refuse(at, status);
+            (Some(EventKind::Error), Some(status)) if !response.observed.get().has_output() => {
+                response.observed.get().refuse(when.at, status);
             }
             _ => {
                 let item = message.finish(&mut response.state, event.status);
-                response.observation.response_item(at, item, cx.now);
+                response.observed.get().response_item(when.at, item, when.now);
             }
         }
         if let Some(EventKind::ResponseStart | EventKind::ResponsePart) = event.kind {
@@ -249,26 +285,26 @@ impl Session {
         // The client has asked for the answer to this turn itself.
         self.turn_end.take_if(|turn_end| turn_end.elapsed <= response.start.elapsed);
         let is_cancelled = event.status == Some(ResponseStatus::Cancelled);
-        finish(response, if is_cancelled { Ending::ClientLeft } else { Ending::Clean }, cx);
+        self.finish(response, if is_cancelled { Ending::ClientLeft } else { Ending::Clean }, when);
     }
 
     /// Notes a server's message that cannot be read. It may have been the oldest request's output.
-    fn skip(&mut self, fault: Fault, cx: SocketContext<'_>) {
-        match self.responses.open.first_mut() {
-            Some(Response { observation, start, .. }) => {
-                observation.response_item(cx.at.since(*start), Item::Skipped(fault), cx.now);
+    fn skip(&mut self, fault: Fault, when: When) {
+        match self.responses.open.first() {
+            Some(oldest) => {
+                oldest.observed.get().response_item(when.at, Item::Skipped(fault), when.now)
             }
-            // A socket that speaks another protocol would otherwise count every message.
+            // A WebSocket that speaks another protocol would otherwise count every message.
             None if self.has_counted_idle_fault => {}
             None => {
                 self.has_counted_idle_fault = true;
-                cx.recorder.metrics.count_fault(fault);
+                self.thread.proxy.metrics.count_fault(fault);
             }
         }
     }
-}
 
-fn finish(mut response: Response, ending: Ending, cx: SocketContext<'_>) {
-    response.observation.response_end(cx.at.since(response.start), ending);
-    response.observation.finish(cx.recorder, cx.now);
+    fn finish(&self, response: Response, ending: Ending, when: When) {
+        response.observed.get().response_end(when.at, ending);
+        response.observed.finish(self.recorder(), when.now);
+    }
 }

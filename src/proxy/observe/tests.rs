@@ -8,8 +8,37 @@ use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
+use super::*;
 use crate::cli::run::App;
 use crate::config::{Flags, LogTarget};
+
+impl Default for OpenRequest {
+    fn default() -> Self {
+        Self {
+            request_id: None,
+            upstream_request_id: None,
+            trace_id: None,
+            upstream: Arc::default(),
+            model: String::new(),
+            slo: Arc::default(),
+            labels: BTreeMap::new(),
+            phase: Phase::Waiting,
+            age_seconds: Seconds(Duration::ZERO),
+            silence_seconds: Seconds(Duration::ZERO),
+            request_bytes: 0,
+            output_tokens: 0,
+            in_flight_at_start: 0,
+            waiting_at_start: 0,
+            verdict: None,
+            measured_seconds: None,
+            limit_seconds: None,
+            operation: Operation::Chat,
+            expects_stream: true,
+            ttft: None,
+            max_gap: Duration::ZERO,
+        }
+    }
+}
 
 pub fn panic_at_mark(bytes: &[u8]) {
     assert!(memmem::find(bytes, MARK.as_bytes()).is_none(), "the mark was seen");
@@ -31,7 +60,10 @@ async fn a_panic_on_a_websocket_costs_only_its_measures() {
     let frame = |text: &str| [&[0x81, text.len() as u8], text.as_bytes()].concat();
     let upgrade = "Connection: Upgrade\r\nUpgrade: websocket\r\n\r\n";
     let mut client = TcpStream::connect(app.addresses[0]).await.unwrap();
-    client.write_all(format!("GET /responses HTTP/1.1\r\n{upgrade}").as_bytes()).await.unwrap();
+    client
+        .write_all(format!("GET /responses HTTP/1.1\r\nHost: tap\r\n{upgrade}").as_bytes())
+        .await
+        .unwrap();
     let (mut server, _) = upstream.accept().await.unwrap();
     server.peek(&mut [0]).await.unwrap();
     server.write_all(format!("HTTP/1.1 101 OK\r\n{upgrade}").as_bytes()).await.unwrap();
@@ -64,7 +96,8 @@ async fn exchange(prompt: &str, token: &str) {
     let request = [r#"{"model":"m","stream":true,"#, &format!(r#""prompt":"{prompt}""#), "}"];
     let mut client = TcpStream::connect(app.addresses[0]).await.unwrap();
     let length = request.concat().len();
-    let head = format!("POST /v1/completions HTTP/1.1\r\nContent-Length: {length}\r\n\r\n");
+    let head =
+        format!("POST /v1/completions HTTP/1.1\r\nHost: tap\r\nContent-Length: {length}\r\n\r\n");
     client.write_all(head.as_bytes()).await.unwrap();
     let (mut server, _) = upstream.accept().await.unwrap();
     pass(&mut client, &mut server, &request).await;

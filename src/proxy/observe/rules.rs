@@ -10,11 +10,12 @@ use crate::config::{
 use crate::meter::Keep;
 use crate::meter::slo::Classes;
 use crate::meter::wire::{Route, WantedField};
+use crate::proxy::discovery::Known;
 use crate::proxy::tokens::{Tokenizer, TokenizerCache};
 
 /// The routes, classes, labels and tokenizers of one configuration. A request keeps those that it
 /// started with.
-pub struct Settings {
+pub struct Rules {
     pub(super) instance: Arc<str>,
     pub(super) classes: Classes,
     pub(super) labels: LabelConfig,
@@ -38,7 +39,7 @@ pub(super) enum Unmetered {
     UnknownPath,
 }
 
-impl Settings {
+impl Rules {
     /// Loads the tokenizers, and adds a notice to `config` for each that lacks a chat template.
     pub fn load(config: &mut Config, cache: &mut TokenizerCache) -> Result<Self, Error> {
         let mut tokenizers = Vec::new();
@@ -90,16 +91,32 @@ impl Settings {
         }
     }
 
-    pub(super) fn has_tokenizers(&self) -> bool {
-        !self.tokenizers.is_empty()
+    /// Whether a route says that this path is not metered.
+    pub fn is_off(&self, path: &str) -> bool {
+        let route = self.routes.iter().find(|route| route.path.matches(path));
+        route.is_some_and(|route| route.api.is_none())
     }
 
-    /// The first tokenizer that matches this model, and which text the meter must keep for it.
-    pub(super) fn tokenizer(&self, model: Option<&str>) -> Option<(&Arc<Tokenizer>, Keep)> {
-        let (entry, tokenizer) = self.tokenizers.iter().find(|(entry, _)| match &entry.model {
+    /// Whether any tokenizer may count the requests to this server.
+    pub fn has_tokenizer(&self, server: &Known) -> bool {
+        !self.tokenizers.is_empty() || server.tokenizer.is_some()
+    }
+
+    /// The tokenizer for this model, and which text the meter must keep for it. One that is configured
+    /// goes before the server's own.
+    pub(super) fn tokenizer<'a>(
+        &'a self,
+        server: &'a Known,
+        model: Option<&str>,
+    ) -> Option<(&'a Arc<Tokenizer>, Keep)> {
+        let configured = self.tokenizers.iter().find(|(entry, _)| match &entry.model {
             Some(pattern) => model.is_some_and(|model| pattern.matches(model)),
             None => true,
-        })?;
-        Some((tokenizer, if entry.is_preferred { Keep::Everything } else { Keep::UnlessReported }))
+        });
+        match configured {
+            Some((entry, tokenizer)) if entry.is_preferred => Some((tokenizer, Keep::Everything)),
+            Some((_, tokenizer)) => Some((tokenizer, Keep::UnlessReported)),
+            None => Some((server.tokenizer.as_ref()?, Keep::UnlessReported)),
+        }
     }
 }

@@ -2,19 +2,20 @@
 
 use std::collections::VecDeque;
 
+use crate::base::counter::SharedGuard;
 use crate::meter::Moment;
 use crate::meter::record::Api;
 use crate::meter::wire::{Envelope, EventKind, MessageReader, ResponseState};
-use crate::proxy::observe::observation::Observation;
+use crate::proxy::observe::Observed;
 
 /// One open request on a WebSocket, with its response so far.
 pub(super) struct Response {
-    pub(super) observation: Box<Observation>,
+    pub(super) observed: Observed,
+    /// Counts it against the limit on open requests.
+    pub(super) _admitted: SharedGuard,
     pub(super) state: ResponseState,
-    /// When the request began, in the life of its socket.
+    /// When the request began, in the life of its WebSocket.
     pub(super) start: Moment,
-    /// Tells it from every other request that its socket has had.
-    pub(super) serial: u64,
     pub(super) is_transcription: bool,
     pub(super) lane: Option<String>,
     /// The id of the client's event that asked for it.
@@ -29,7 +30,7 @@ pub(super) struct Response {
     pub(super) follows_error: bool,
 }
 
-/// Holds the open responses, the oldest first. A lane exists only through its open responses.
+/// The open responses, the oldest first. A lane exists only through its open responses.
 #[derive(Default)]
 pub(super) struct Responses {
     pub(super) open: Vec<Response>,
@@ -131,6 +132,6 @@ impl Responses {
     }
 }
 
-/// The most requests that may be open on one socket, in all its lanes together.
+/// The most requests that may be open on one WebSocket, in all its lanes together.
 pub(super) const MAX_OPEN: usize = 128;
 const MAX_ENDED_IDS: usize = 16;
