@@ -4,12 +4,10 @@
 mod arrival;
 pub mod reuse_port;
 mod socket;
-mod spares;
 mod stream;
 pub mod systemd;
 pub mod tls;
 pub mod upstream;
 
 pub use socket::{limit_unsent, listen};
-pub use spares::{Spares, is_out_of_descriptors};
 pub use stream::{Received, Stream, watch_wall_clock, with_read_buffer};

@@ -8,6 +8,7 @@ mod broken_bodies;
 mod closing;
 mod command_line;
 mod counting;
+mod discovery;
 mod early_answers;
 mod forward_proxy;
 mod forwarding;
@@ -22,8 +23,6 @@ mod pauses;
 mod pooling;
 mod relay;
 mod reload;
-#[cfg(target_os = "linux")]
-mod reload_sources;
 #[cfg(target_os = "linux")]
 mod replacing;
 mod request_log;

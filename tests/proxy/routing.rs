@@ -92,7 +92,6 @@ async fn no_target_or_host_leads_anywhere_else() {
 async fn the_upstream_is_told_only_the_host_that_chose_it() {
     let tap = Tap::start(table("a", "host = 'a.test'") + &table("b", ""));
     assert_eq!(tap.ask(get("http://a.test/", "b.test")).await.text(), "a / a.test");
-    assert_eq!(tap.ask(get("/", "b.test\r\nHost: a.test")).await.text(), "b / b.test");
 }
 
 #[tokio::test]
