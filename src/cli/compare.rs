@@ -1,1 +1,3 @@
 //! `tokentap compare`.
+
+pub use crate::view::report::{CompareArgs, compare as run};

@@ -5,6 +5,7 @@ use std::io::{self, BufWriter, ErrorKind, Write};
 use serde::Serialize;
 
 use crate::base::text;
+pub use crate::view::report::{ReportArgs, run};
 
 /// Writes to standard output, and then the warnings to standard error, where they stay in sight.
 pub fn print(

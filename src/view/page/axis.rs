@@ -1,5 +1,7 @@
 //! The axes of plots, with their ends and their ticks at round values.
 
+use std::ops::Range;
+
 use jiff::Timestamp;
 
 use crate::base::text::{duration, number, percent};
@@ -54,6 +56,11 @@ impl Axis {
         Self { min, max, is_logarithmic, unit, ticks }
     }
 
+    /// A linear axis with the caller's own ticks.
+    pub fn labelled(range: Range<f64>, unit: AxisUnit, ticks: Vec<(f64, String)>) -> Self {
+        Self { min: range.start, max: range.end, is_logarithmic: false, unit, ticks }
+    }
+
     /// An axis of seconds since 1970, labelled in UTC.
     pub fn time(min: f64, max: f64) -> Self {
         let least = (max - min) / 6.0;
@@ -70,7 +77,7 @@ impl Axis {
             Some((at, Timestamp::from_second(at as i64).ok()?.strftime(format).to_string()))
         };
         let ticks = ((min / step).ceil() as i64..=(max / step).floor() as i64).filter_map(tick);
-        Self { min, max, is_logarithmic: false, unit: AxisUnit::Plain, ticks: ticks.collect() }
+        Self::labelled(min..max, AxisUnit::Plain, ticks.collect())
     }
 
     /// An axis of seconds relative to now, which reaches back at least `seconds`, to a whole
@@ -81,7 +88,7 @@ impl Axis {
             (-60.0 * f64::from(ago), if ago == 0 { "now".into() } else { format!("−{ago} min") })
         });
         let min = -60.0 * f64::from(minutes);
-        Self { min, max: 0.0, is_logarithmic: false, unit: AxisUnit::Plain, ticks: ticks.collect() }
+        Self::labelled(min..0.0, AxisUnit::Plain, ticks.collect())
     }
 
     /// Where the value lies, from 0 to 1.
