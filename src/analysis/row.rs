@@ -1,5 +1,7 @@
 //! The compact form in which a finished request is kept for analysis.
 
+mod log;
+
 use std::collections::HashMap;
 use std::hash::Hash;
 use std::ops::Index;
@@ -8,7 +10,10 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use strum::VariantArray;
 
-use crate::meter::record::{Api, Operation, Outcome, Record, Seconds, TokenSource, Verdict};
+use crate::meter::record::{
+    Api, Operation, Outcome, Purpose, Record, Seconds, TokenSource, Verdict,
+};
+pub use log::{ClassCriteria, InputSummary, Log, UpstreamLog};
 
 /// The figures of one request. A report keeps every row, so this type's size decides its memory.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -33,6 +38,7 @@ pub struct Row {
     /// The other requests that were open at its arrival, or `u16::MAX` if the log does not say.
     in_flight: u16,
     pub operation: Option<Operation>,
+    pub purpose: Option<Purpose>,
     pub outcome: Outcome,
     pub verdict: Verdict,
     pub streamed: bool,
@@ -63,6 +69,7 @@ impl Row {
             request_bytes: count(record.request_bytes),
             ids,
             operation: record.operation,
+            purpose: record.purpose,
             outcome: record.outcome,
             verdict,
             in_flight: (record.in_flight_at_start)
@@ -270,5 +277,45 @@ impl Micros {
 impl From<Timestamp> for Micros {
     fn from(time: Timestamp) -> Self {
         Self(time.as_microsecond())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_row_gives_back_what_it_packs() {
+        let unpack = |fields: Value, verdict| {
+            let mut record = json!({
+                "v": 1, "time": "2026-01-05T00:00:00Z", "upstream": "a",
+                "outcome": "completed", "verdict": "good", "elapsed_seconds": 1,
+            });
+            record.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+            let row = Row::new(&serde_json::from_value(record).unwrap(), verdict, <_>::default());
+            let sources = [row.input_source(), row.output_source()];
+            (sources, row.in_flight_at_start(), row.is_verdict_changed(), row.is_media())
+        };
+        assert_eq!(unpack(json!({}), Verdict::Good), ([None; 2], None, false, false));
+        let image = json!({"operation": "image"});
+        assert_eq!(unpack(image, Verdict::Good), ([None; 2], None, false, true));
+        let full = json!({
+            "input_tokens_source": "tokenizer", "output_tokens_source": "estimate",
+            "in_flight_at_start": 100_000,
+        });
+        let sources = [TokenSource::Tokenizer, TokenSource::Estimate].map(Some);
+        assert_eq!(unpack(full, Verdict::Stalled), (sources, Some(65_534), true, false));
+    }
+
+    #[test]
+    fn a_full_table_keeps_its_values_and_lumps_the_new_ones() {
+        let mut table = Table::new(2);
+        let numbers = ["z", "a", "b", "z", "c"].map(|name| table.number(name, || "other"));
+        assert_eq!((numbers, table.has_overflowed()), ([0, 1, 2, 0, 2], true));
+        assert_eq!(table.sort(), [2, 0, 1]);
+        assert_eq!(table.values(), ["a", "other", "z"]);
+        assert_eq!(table.number("z", || "other"), 2);
     }
 }
