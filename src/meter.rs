@@ -5,28 +5,21 @@
 //! and no clock here.
 
 mod answer;
+mod choices;
 mod ended;
-mod ending;
-mod final_counts;
+mod exchange;
 mod finish_reasons;
 pub mod lifecycle;
-mod observer;
-mod open;
-mod outcome;
 pub mod record;
 pub mod slo;
-mod socket;
 #[cfg(test)]
 mod tests;
 mod text;
 mod wait;
 pub mod wire;
 
-pub use ended::{Context, Ended};
-pub use ending::Ending;
-pub use final_counts::{OutputRecount, Recount};
+pub use ended::{Context, Ended, OutputRecount, Recount};
+pub use exchange::{Ending, Meter, Metered, Observer};
 pub use finish_reasons::FinishReasonSenders;
-pub use observer::Observer;
-pub use open::{Meter, Metered};
 pub use text::{ChoiceText, Keep, Transcript};
 pub use wait::{ClientWait, Moment, Wait};

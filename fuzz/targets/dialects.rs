@@ -112,4 +112,6 @@ const PATHS: &[&str] = &[
     "/v2/chat",
     "/classify",
     "/v1/images/generations",
+    "/v1beta/interactions",
+    "/v1/chat/completions/batch",
 ];

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-/// A budget counts the bytes that are still available. Its clones draw on the same count.
+/// The bytes that are still available. Its clones draw on the same count.
 #[derive(Clone, Debug)]
 pub struct Budget(Arc<AtomicUsize>);
 
@@ -18,7 +18,7 @@ impl Budget {
     }
 }
 
-/// A share holds bytes of a [`Budget`], and gives them back when it is dropped.
+/// Bytes of a [`Budget`], which return to it when this is dropped.
 #[derive(Debug)]
 pub struct Share {
     budget: Budget,

@@ -1,52 +1,27 @@
-//! Accumulates a response's events into its timings, its token counts and its state.
-
-mod choice;
-mod counts;
-mod silence;
-mod totals;
-mod tpot;
+//! Accumulates a response's events into its state and its timings.
 
 use std::time::Duration;
 
-use smallvec::SmallVec;
-
-use super::observer::Observer;
+use super::choices::{Choices, ReportedInput};
+use super::exchange::Observer;
+use super::record::{Cause, Count, Fault, FinishReason};
+use super::slo::OutputSpan;
 use super::text::Transcript;
 use super::wait::Moment;
+use super::wire::{Delta, Dialect, Event, Failure, Item, MAX_CHOICES, Request, ServerTimes, Usage};
 use crate::base::budget::Budget;
-use crate::meter::record::{Cause, Fault, FinishReason};
-use crate::meter::slo::OutputSpan;
-use crate::meter::wire::{
-    Delta, Dialect, Event, Failure, Item, MAX_CHOICES, Request, ServerTimes, Unseen, Usage,
-};
-use choice::{Choice, FirstOutputTokens, is_with_first};
-use counts::{Amount, TokenCounts};
-use silence::Silence;
 
-/// Holds what the events of one response add up to.
+/// What the events of one response add up to.
 #[derive(Default)]
 pub(super) struct Answer {
-    /// When the latest bytes of the response came.
-    pub(super) last_byte: Moment,
-    /// The response's dialect, once an event has been read.
-    pub(super) dialect: Option<&'static Dialect>,
-    /// The output's text. It is `None` if it is not needed, and an error if it did not fit.
-    pub(super) transcript: Option<Result<Transcript, Fault>>,
+    last_byte: Moment,
+    dialect: Option<&'static Dialect>,
+    transcript: Option<Result<Transcript, Fault>>,
     text_budget: Option<Budget>,
-    choices: SmallVec<[Choice; 1]>,
-    /// How many choices have started and not finished.
-    running: u64,
-    /// How many choices have finished.
-    finished: u64,
-    /// The choice that the latest event finished.
-    just_finished: Option<u32>,
+    choices: Choices,
     /// Whether the latest event said that it is not the last.
     continues: bool,
-    /// The counts of the whole request, as opposed to those of each choice.
-    counts: TokenCounts,
-    /// Whether the output count came in a header, and so covers all the output that follows.
-    is_counted_in_header: bool,
-    /// This is boxed, since most servers tell their times only at the end, or never.
+    /// Boxed, since most servers tell their times only at the end, or never.
     server_times: Option<Box<ServerTimes>>,
     first_output: Option<Duration>,
     /// How long the tap had been paused by the first output.
@@ -55,16 +30,6 @@ pub(super) struct Answer {
     first_answer: Option<Duration>,
     last_output: Moment,
     silence: Silence,
-    total: Amount,
-    reasoning_bytes: u64,
-    has_media: bool,
-    /// The unseen work of which the server told by the first output.
-    unseen_at_start: Option<Unseen>,
-    /// Whether it told of any after that.
-    has_unseen_later: bool,
-    called_tool: bool,
-    /// Whether choices beyond [`MAX_CHOICES`] were dropped.
-    overflowed: bool,
     state: State,
     /// When the answer stopped being `Open`. No deadline runs after that.
     end: Option<Moment>,
@@ -124,8 +89,12 @@ impl Answer {
                 }
                 self.dialect = Some(dialect);
                 self.skipped = None;
-                self.add_event(at, event, observer);
-                self.add_usage(event, request);
+                self.choices.add(at.elapsed, event, request, observer);
+                let is_followed = |delta: &&Delta| (delta.index() as usize) < MAX_CHOICES;
+                for delta in event.deltas().iter().filter(is_followed).filter(|it| it.has_output())
+                {
+                    self.add_output(at, delta);
+                }
                 if let Some(times) = &event.times {
                     self.report_times(times);
                 }
@@ -155,8 +124,7 @@ impl Answer {
 
     /// Takes the counts in the response's headers.
     pub(super) fn report_header_usage(&mut self, usage: &Usage) {
-        self.counts.report(usage);
-        self.is_counted_in_header = usage.output().is_some();
+        self.choices.report_header_usage(usage);
     }
 
     pub(super) fn report_times(&mut self, times: &ServerTimes) {
@@ -173,11 +141,7 @@ impl Answer {
     /// Notes that the body has reached its end, so that no further choice will begin. Some servers
     /// give fewer than were asked for.
     pub(super) fn end_cleanly(&mut self, at: Moment, request: &Request) {
-        let by_prompt = self.choices.chunks(request.choices_per_prompt() as usize);
-        let answered = by_prompt.filter(|choices| choices.iter().any(|it| it.started)).count();
-        let has_all_prompts =
-            self.finished == request.prompts() || answered as u64 >= request.prompts();
-        if self.state == State::Open && self.running == 0 && has_all_prompts {
+        if self.state == State::Open && self.choices.cover_all_prompts(request) {
             self.enter(State::Finished, at);
         }
     }
@@ -195,77 +159,7 @@ impl Answer {
         self.text_budget = None;
     }
 
-    /// Adds an event's output.
-    fn add_event(&mut self, at: Moment, event: &Event, observer: &mut impl Observer) {
-        // A count for the whole request says nothing about a choice that starts later.
-        let may_count_first_output = event.usage_choice.is_some()
-            || self.first_output.is_none_or(|first| is_with_first(first, at.elapsed));
-        let mut first_tokens =
-            if may_count_first_output { FirstOutputTokens::of(event) } else { None };
-        if self.first_output.is_none() {
-            self.unseen_at_start = self.unseen_at_start.max(event.unseen);
-        } else {
-            self.has_unseen_later |= event.unseen.is_some();
-        }
-        let mut overflowed = event.overflowed;
-        for delta in event.deltas() {
-            if (delta.index() as usize) < MAX_CHOICES {
-                self.add_delta(at, delta, &mut first_tokens, observer);
-            } else {
-                overflowed = true;
-            }
-        }
-        if overflowed && !self.overflowed {
-            self.overflowed = true;
-            observer.fault(Fault::TooManyChoices);
-        }
-    }
-
-    /// Adds what an event says about one choice. `first_tokens` is the event's running count.
-    fn add_delta(
-        &mut self,
-        at: Moment,
-        delta: &Delta,
-        first_tokens: &mut Option<FirstOutputTokens>,
-        observer: &mut impl Observer,
-    ) {
-        let index = delta.index() as usize;
-        if index >= self.choices.len() {
-            self.choices.resize_with(index + 1, Choice::default);
-        }
-        let choice = &mut self.choices[index];
-        if !choice.started {
-            choice.started = true;
-            self.running += 1;
-        }
-        if delta.finish.is_some() {
-            if !choice.is_finished {
-                choice.is_finished = true;
-                self.running -= 1;
-                self.finished += 1;
-            }
-            choice.finish = delta.finish;
-        } else if choice.is_finished && delta.has_output() {
-            // Some servers give a finish reason after the reasoning, and then go on.
-            choice.is_finished = false;
-            self.running += 1;
-            self.finished -= 1;
-        }
-        if !delta.has_output() {
-            return;
-        }
-
-        if let Some(gap) = choice.add_output(at.elapsed, delta, first_tokens) {
-            observer.gap(gap);
-        }
-        self.add_output(at, delta);
-    }
-
-    /// Adds one choice's output to the timings and counts of the whole answer.
     fn add_output(&mut self, at: Moment, delta: &Delta) {
-        if !self.is_counted_in_header {
-            self.counts.add_output(Amount::of(delta));
-        }
         if self.first_output.is_none() {
             self.first_output = Some(at.elapsed);
             self.paused_before_output = at.paused;
@@ -276,10 +170,6 @@ impl Answer {
             self.first_answer = Some(at.elapsed);
         }
         self.last_output = at;
-        self.called_tool |= delta.has_tool_call();
-        self.total = self.total + Amount::of(delta);
-        self.has_media |= delta.media;
-        self.reasoning_bytes += delta.reasoning.bytes();
         if let Some(Ok(transcript)) = &mut self.transcript
             && let Err(fault) = transcript.push(delta)
         {
@@ -290,14 +180,12 @@ impl Answer {
     /// Moves to the state that follows an event. `choices` is how many the request asked for.
     fn update_state(&mut self, at: Moment, event: &Event, choices: u64) {
         self.continues = event.continues;
-        let finishing = event.deltas().iter().rfind(|delta| delta.finish.is_some());
-        self.just_finished = finishing.map(Delta::index);
         let reported = event.failure.map(|failure| self.cause_of(failure));
         if let Some(cause) = self.failure().or(reported) {
             self.enter(State::Failed(cause), at);
         } else if event.done {
             self.enter(State::Terminated, at);
-        } else if self.running == 0 && self.finished >= choices {
+        } else if self.choices.have_finished(choices) {
             self.enter(State::Finished, at);
         } else {
             // A choice that the request did not announce may start after the others have finished.
@@ -324,10 +212,7 @@ impl Answer {
             self.end = Some(at);
         }
     }
-}
 
-/// These methods report on the answer so far.
-impl Answer {
     pub(super) fn text_budget(&self) -> Option<&Budget> {
         self.text_budget.as_ref()
     }
@@ -352,17 +237,12 @@ impl Answer {
         }
     }
 
-    /// Whether a choice has had output but never a finish reason.
-    pub(super) fn has_choice_without_finish_reason(&self) -> bool {
-        self.choices.iter().any(|choice| choice.outputs.is_some() && choice.finish.is_none())
-    }
-
     /// Why the answer cannot be measured, if it cannot.
     pub(super) fn unreadable(&self) -> Option<Fault> {
         match self.state {
             State::Unreadable(fault) => Some(fault),
             State::Unrecognised => self.skipped,
-            _ if self.overflowed && self.counts.usage.is_empty() => Some(Fault::TooManyChoices),
+            _ if self.choices.are_too_many() => Some(Fault::TooManyChoices),
             _ => None,
         }
     }
@@ -382,10 +262,6 @@ impl Answer {
 
     pub(super) fn paused_before_output(&self) -> Option<Duration> {
         self.first_output.map(|_| self.paused_before_output)
-    }
-
-    pub(super) fn opens_with_compaction(&self) -> bool {
-        self.unseen_at_start == Some(Unseen::Compaction)
     }
 
     pub(super) fn longest_gap(&self) -> Duration {
@@ -415,11 +291,6 @@ impl Answer {
         is_waiting.then(|| now.server_time_since(self.last_byte))
     }
 
-    /// Whether all the output was of a kind that a tokenizer cannot count, such as token ids.
-    pub(super) fn is_textless(&self) -> bool {
-        self.first_output.is_some() && self.total.text.bytes == 0
-    }
-
     /// The longest silence between the first output and `until`, or `None` if there was no output.
     pub(super) fn longest_silence(&self, until: Moment) -> Option<Silence> {
         self.first_output?;
@@ -432,26 +303,70 @@ impl Answer {
         Some(silence)
     }
 
-    pub(super) fn output_events(&self) -> u64 {
-        self.total.events
-    }
-
     /// The reason of the first choice that has one.
     pub(super) fn finish_reason(&self) -> Option<FinishReason> {
-        match self.choices.iter().find_map(|choice| choice.finish)? {
-            FinishReason::Stop if self.called_tool && self.dialect?.stops_after_tools => {
+        match self.choices.finish_reason()? {
+            FinishReason::Stop if self.choices.called_tool() && self.dialect?.stops_after_tools => {
                 Some(FinishReason::ToolCalls)
             }
             reason => Some(reason),
         }
     }
 
-    /// Counts the end tokens, which have no text. There is one for each choice that the model
-    /// ended.
-    pub(super) fn end_tokens(&self) -> u64 {
-        let has_end_token = |choice: &&Choice| {
-            matches!(choice.finish, Some(FinishReason::Stop | FinishReason::ToolCalls))
-        };
-        self.choices.iter().filter(has_end_token).count() as u64
+    /// The input that the server reported, summed over the request's prompts.
+    pub(super) fn input(&self, request: &Request) -> Option<ReportedInput> {
+        let batches = self.dialect.is_some_and(|dialect| dialect.batches);
+        self.choices.input(request, batches, self.is_finished())
+    }
+
+    /// The server's count if it covers all the output, and otherwise an estimate that builds on it.
+    pub(super) fn output(&self, streamed: bool) -> Count {
+        self.choices.output(streamed, self.is_finished())
+    }
+
+    pub(super) fn choices(&self) -> &Choices {
+        &self.choices
+    }
+
+    pub(super) fn last_byte(&self) -> Moment {
+        self.last_byte
+    }
+
+    /// The response's dialect, once an event has been read.
+    pub(super) fn dialect(&self) -> Option<&'static Dialect> {
+        self.dialect
+    }
+
+    /// The output's text if it is kept, or why it did not fit.
+    pub(super) fn transcript(&self) -> Option<Result<&Transcript, Fault>> {
+        Some(self.transcript.as_ref()?.as_ref().map_err(|&fault| fault))
+    }
+}
+
+/// The longest silence after an answer's first output, measured in two ways.
+#[derive(Clone, Copy, Default)]
+pub struct Silence {
+    /// The longest gap between outputs, as the client saw it.
+    pub longest: Duration,
+    /// The longest silence, not counting time spent waiting for the client.
+    pub longest_by_server: Duration,
+    /// When `longest_by_server` began.
+    pub began: Duration,
+}
+
+impl Silence {
+    /// Takes a silence in which the client was waiting for more output.
+    fn add_gap(&mut self, from: Moment, to: Moment) {
+        self.longest = self.longest.max(to.elapsed.saturating_sub(from.elapsed));
+        self.add_server_wait(from, to);
+    }
+
+    /// Takes a silence that counts against the server even if no more output followed it.
+    fn add_server_wait(&mut self, from: Moment, to: Moment) {
+        let wait = to.server_time_since(from);
+        if wait > self.longest_by_server {
+            self.longest_by_server = wait;
+            self.began = from.elapsed;
+        }
     }
 }

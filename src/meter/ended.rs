@@ -6,25 +6,35 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::ending::Ending;
-use super::final_counts::{FinalCounts, Recount};
-use super::open::{Criteria, Meter};
+use super::exchange::Meter;
+use super::record::{
+    Cause, Count, Fault, Outcome, Record, Seconds, ServerFacts, TokenSource, Verdict,
+};
+use super::slo::{Class, Facts, Objectives};
 use super::text::{Keep, Transcript};
-use super::wait::Moment;
-use crate::meter::record::{Cause, Fault, Outcome, Record, Seconds, TokenSource, Verdict};
-use crate::meter::slo::{Class, Facts, Objectives};
-use crate::meter::wire::Request;
+use super::wire::Request;
 
 /// A request that has its outcome, and may still wait for a tokenizer to count its text.
 pub struct Ended {
     meter: Meter,
-    criteria: Criteria,
-    at: Moment,
-    outcome: Outcome,
-    cause: Option<Cause>,
+    conclusion: Conclusion,
 }
 
-/// Holds the fields of a record that the meter cannot know itself.
+/// What the meter decided when the exchange ended.
+pub(super) struct Conclusion {
+    pub(super) outcome: Outcome,
+    pub(super) cause: Option<Cause>,
+    pub(super) status: Option<u16>,
+    pub(super) has_tokens: bool,
+    pub(super) objectives: Objectives,
+    /// All but those that need the final counts.
+    pub(super) facts: Facts,
+    /// The verdict, if one was found while the request was open.
+    pub(super) verdict: Option<Verdict>,
+    pub(super) server: Option<Arc<ServerFacts>>,
+}
+
+/// The fields of a record that the meter cannot know itself.
 pub struct Context {
     pub time: Timestamp,
     pub instance: Arc<str>,
@@ -37,23 +47,13 @@ pub struct Context {
     pub trace_id: Option<Box<str>>,
 }
 
-impl Meter {
-    /// Decides the outcome. A request that has no class yet is judged by `objectives`.
-    pub fn end(mut self, objectives: Objectives) -> Ended {
-        let criteria = self.criteria_or(objectives);
-        self.criteria = Some(criteria);
-        let (ending, at) = self.ending.unwrap_or((Ending::ClientLeft, self.answer.last_byte));
-        let (outcome, cause) = self.outcome(ending);
-        if let Some(response) = &mut self.response {
-            response.close();
-        }
-        Ended { meter: self, criteria, at, outcome, cause }
-    }
-}
-
 impl Ended {
+    pub(super) fn new(meter: Meter, conclusion: Conclusion) -> Self {
+        Self { meter, conclusion }
+    }
+
     pub fn outcome(&self) -> Outcome {
-        self.outcome
+        self.conclusion.outcome
     }
 
     pub fn meter(&self) -> &Meter {
@@ -66,32 +66,34 @@ impl Ended {
 
     /// The request's body if a tokenizer should count it, or why it could not be held.
     pub fn prompt_to_count(&self) -> Option<Result<&[u8], Fault>> {
-        let is_reported = self.meter.answer.input(self.request()).is_some();
-        self.meter.prompt.body().filter(|_| self.needs_count(is_reported))
+        let is_reported = self.meter.answer().input(self.request()).is_some();
+        self.meter.prompt().body().filter(|_| self.needs_count(is_reported))
     }
 
     /// The output's text if a tokenizer should count it, or why it could not be held.
     pub fn output_to_count(&self) -> Option<Result<&Transcript, Fault>> {
-        let is_reported = self.meter.answer.output(true).source == TokenSource::Usage;
+        let is_reported = self.meter.answer().output(true).source == TokenSource::Usage;
         let is_needed = self.request().operation().generates()
             && self.needs_count(is_reported)
-            && !self.meter.answer.is_textless();
-        let transcript = self.meter.answer.transcript.as_ref().filter(|_| is_needed)?;
-        Some(transcript.as_ref().map_err(|&fault| fault))
+            && !self.meter.answer().choices().is_textless();
+        self.meter.answer().transcript().filter(|_| is_needed)
     }
 
     /// Decides the token counts and the verdict, and makes the record.
     pub fn finish(self, recount: Recount, class: &Class, context: Context) -> Record {
-        let Self { meter, criteria, at, outcome, cause } = &self;
+        let Self { meter, conclusion } = &self;
+        let Conclusion { outcome, cause, objectives, facts, .. } = *conclusion;
         let request = meter.request();
-        let answer = &meter.answer;
-        let facts = meter.facts(*criteria, *at, Some(*outcome));
-        let FinalCounts { input, cached, output, reasoning } = if meter.has_tokens(*outcome) {
+        let answer = meter.answer();
+        let FinalCounts { input, cached, output, reasoning } = if conclusion.has_tokens {
             FinalCounts::new(meter, recount, facts.streamed)
         } else {
             FinalCounts::default()
         };
-        let tpot = output.filter(|_| facts.streamed).map(|it| answer.tpot(it)).unwrap_or_default();
+        let tpot = output
+            .filter(|_| facts.streamed)
+            .map(|it| answer.choices().tpot(it))
+            .unwrap_or_default();
         let facts = Facts {
             tpot: tpot.judged,
             uncached_input: input
@@ -100,23 +102,22 @@ impl Ended {
             is_uncounted: !request.operation().is_countable() && input.or(output).is_none(),
             ..facts
         };
-        let verdict =
-            meter.verdict.or(criteria.objectives.judge(&facts)).unwrap_or(Verdict::Excluded);
+        let verdict = conclusion.verdict.or(objectives.judge(&facts)).unwrap_or(Verdict::Excluded);
 
         let duration = match facts.outputs {
             Some(outputs) => outputs.last,
-            None if *outcome == Outcome::Completed => facts.until,
-            None => at.elapsed,
+            None if outcome == Outcome::Completed => facts.until,
+            None => facts.elapsed,
         };
         // The wait between a finished answer's last output and its end marker is not a gap,
         // unless that wait is why the request counts as stalled.
-        let has_gap = answer.output_events() > 1 || !answer.is_finished();
+        let has_gap = answer.choices().output_events() > 1 || !answer.is_finished();
         let max_gap = match verdict {
             Verdict::Stalled => Some(facts.silence.max(facts.server_silence)),
             _ => facts.outputs.filter(|_| has_gap).map(|_| facts.silence),
         };
         let server_times = answer.server_times();
-        let server = meter.server.as_deref().cloned().unwrap_or_default();
+        let server = conclusion.server.as_deref().cloned().unwrap_or_default();
         Record {
             v: Record::VERSION,
             time: context.time,
@@ -125,16 +126,13 @@ impl Ended {
             model: Some(meter.model().unwrap_or("unknown").into()),
             operation: Some(request.operation()),
             api: Some(
-                answer.dialect.map_or(request.api(), |dialect| dialect.api).log_word().into(),
+                answer.dialect().map_or(request.api(), |dialect| dialect.api).log_word().into(),
             ),
             slo: Some(class.name.clone()),
             labels: Some(context.labels),
             streamed: Some(facts.streamed),
-            status: meter
-                .head
-                .map(|head| head.status)
-                .or(meter.ending.and_then(|(ending, _)| ending.status())),
-            outcome: *outcome,
+            status: conclusion.status,
+            outcome,
             error: cause.map(|cause| cause.log_word().into()),
             verdict,
             finish_reason: answer.finish_reason(),
@@ -145,7 +143,7 @@ impl Ended {
             tpot_seconds: tpot.measured.map(Seconds),
             max_gap_seconds: max_gap.map(Seconds),
             duration_seconds: Some(Seconds(duration)),
-            elapsed_seconds: Seconds(at.elapsed),
+            elapsed_seconds: Seconds(facts.elapsed),
             client_wait_seconds: Some(Seconds(facts.client_wait())),
             generation_tokens_per_second: tpot.measured.and_then(|tpot| rate(1.0, tpot)),
             end_to_end_tokens_per_second: output
@@ -170,7 +168,7 @@ impl Ended {
             paused_before_output_seconds: Some(Seconds(facts.paused_before_output)),
             judged_tpot_seconds: facts.tpot.max(facts.tpot_at_limit).map(Seconds),
             waiting_at_start: Some(context.waiting_at_start),
-            objectives_seconds: Some(criteria.objectives.into()),
+            objectives_seconds: Some(objectives.into()),
             request_bytes: Some(request.body_bytes()),
             upstream_request_id: context.upstream_request_id.map(String::from),
             queue_seconds: server_times.queue().map(Seconds),
@@ -186,8 +184,8 @@ impl Ended {
 
     /// Whether a tokenizer should count a part, given whether the server reported its count.
     fn needs_count(&self, is_reported: bool) -> bool {
-        self.meter.has_tokens(self.outcome)
-            && (!is_reported || self.meter.prompt.keep == Keep::Everything)
+        self.conclusion.has_tokens
+            && (!is_reported || self.meter.prompt().keep() == Keep::Everything)
     }
 }
 
@@ -197,4 +195,68 @@ fn rate(tokens: f64, time: Duration) -> Option<f64> {
         return None;
     }
     Some((tokens / time.as_secs_f64() * 1e3).round() / 1e3)
+}
+
+/// The token counts that go into a record.
+#[derive(Default)]
+struct FinalCounts {
+    input: Option<Count>,
+    /// The part of the input that was cached.
+    cached: Option<u64>,
+    output: Option<Count>,
+    /// The part of the output that was reasoning.
+    reasoning: Option<u64>,
+}
+
+/// What a tokenizer counted. A part that it did not count is `None`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Recount {
+    pub input: Option<u64>,
+    pub output: Option<OutputRecount>,
+}
+
+/// What a tokenizer counted in the text of an output, which does not show the end tokens.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct OutputRecount {
+    pub reasoning: u64,
+    /// The tokens of the answer, of its tool calls, and of the markers around calls and reasoning.
+    pub answer: u64,
+    /// Whether the chat template does not show how the model wrote its calls or its reasoning.
+    pub is_estimate: bool,
+}
+
+impl FinalCounts {
+    /// Takes each count from the tokenizer, or else from the server, or else estimates it.
+    fn new(meter: &Meter, recount: Recount, streamed: bool) -> Self {
+        let answer = meter.answer();
+        let operation = meter.request().operation();
+        let reported = answer.input(meter.request());
+        let input = match (recount.input, reported) {
+            (Some(tokens), _) => Some(Count { tokens, source: TokenSource::Tokenizer }),
+            (None, Some(input)) => Some(Count { tokens: input.tokens, source: TokenSource::Usage }),
+            (None, None) if !operation.is_countable() => None,
+            (None, None) => Some(Count {
+                tokens: meter.request().estimated_tokens(),
+                source: TokenSource::Estimate,
+            }),
+        };
+        let cached = reported.and_then(|it| Some(it.cached?.min(input?.tokens)));
+        let mut counts = Self { input, cached, output: None, reasoning: None };
+        let Some(output) = meter.output(streamed) else {
+            return counts;
+        };
+        let is_reported = output.source == TokenSource::Usage;
+        if let Some(text) = recount.output.filter(|text| !(text.is_estimate && is_reported)) {
+            let tokens = text.reasoning + text.answer + answer.choices().end_tokens();
+            let source =
+                if text.is_estimate { TokenSource::Estimate } else { TokenSource::Tokenizer };
+            counts.output = Some(Count { tokens, source });
+            counts.reasoning = (text.reasoning > 0).then_some(text.reasoning);
+        } else {
+            counts.output = Some(output);
+            counts.reasoning =
+                answer.choices().reasoning().map(|reasoning| reasoning.min(output.tokens));
+        }
+        counts
+    }
 }

@@ -22,17 +22,17 @@ impl FinishReasonSenders {
     /// Learns from an answer that has a finish reason, and tells the meter whether earlier ones
     /// had one. It is called just before [`Meter::end`].
     pub fn consult(&self, upstream: &str, meter: &mut Meter) {
-        let Some(dialect) = meter.answer.dialect.filter(|it| it.needs_finish_reason) else {
+        let Some(dialect) = meter.answer().dialect().filter(|it| it.needs_finish_reason) else {
             return;
         };
-        let is_streamed = meter.head.is_some_and(|head| head.streamed);
+        let is_streamed = meter.is_stream();
         let kind = (upstream, meter.model(), dialect.api as u8, is_streamed);
         if self.knows(kind, meter.has_finish_reason()) {
             meter.expect_finish_reason();
         }
     }
 
-    /// Says whether this kind of answer was known, and remembers it if it `has_reason`.
+    /// Whether this kind of answer was known, and remembers it if it `has_reason`.
     fn knows(&self, kind: impl Hash, has_reason: bool) -> bool {
         let hash = self.hasher.hash_one(kind);
         let is_known = self.known.read().unwrap_or_else(PoisonError::into_inner).contains(&hash);

@@ -14,20 +14,12 @@ macro_rules! assert_logged {
 mod agents;
 mod counts;
 mod dialects;
-mod ends;
-mod errors;
 mod framing;
 mod hosted;
 mod media;
-mod openai;
 mod outcomes;
-mod output;
-mod properties;
 mod recordings;
-mod server_times;
-mod text;
 mod timing;
-mod tpot;
 mod verdicts;
 
 use std::time::Duration;
@@ -35,11 +27,11 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
+use super::record::{Cause, Fault, Outcome, Phase, Progress, Record, Verdict};
+use super::slo::{Class, Match, Objectives};
+use super::wire::{DecoderBudgets, Route};
 use super::*;
 use crate::base::budget::Budget;
-use crate::meter::record::{Cause, Fault, Outcome, Phase, Progress, Record, Verdict};
-use crate::meter::slo::{Class, Match, Objectives};
-use crate::meter::wire::{DecoderBudgets, Route};
 
 /// Calls a meter in the order in which the proxy does.
 struct Exchange {

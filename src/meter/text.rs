@@ -13,10 +13,10 @@ pub enum Keep {
     Everything,
 }
 
-/// Holds a copy of the request's body for a tokenizer.
+/// A copy of the request's body for a tokenizer.
 pub(super) struct PromptCopy {
-    pub(super) keep: Keep,
-    /// This is `None` if the copy is not needed, and an error if it is needed but did not fit.
+    keep: Keep,
+    /// `None` if the copy is not needed, and an error if it is needed but did not fit.
     held: Option<Result<HeldBody, Fault>>,
 }
 
@@ -33,6 +33,14 @@ impl PromptCopy {
             _ => Ok(HeldBody { bytes: Vec::new(), share: budget.share() }),
         });
         Self { keep: Keep::Everything, held }
+    }
+
+    pub(super) fn keep(&self) -> Keep {
+        self.keep
+    }
+
+    pub(super) fn set_keep(&mut self, keep: Keep) {
+        self.keep = keep;
     }
 
     pub(super) fn body(&self) -> Option<Result<&[u8], Fault>> {
@@ -56,14 +64,14 @@ impl PromptCopy {
     }
 }
 
-/// Holds the whole output of each choice, joined from its events.
+/// The whole output of each choice, joined from its events.
 pub struct Transcript {
     choices: Vec<ChoiceText>,
     bytes: usize,
     share: Share,
 }
 
-/// Holds the output of one choice. The model puts markers between these parts.
+/// The output of one choice. The model puts markers between these parts.
 #[derive(Default)]
 pub struct ChoiceText {
     pub reasoning: Vec<u8>,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use enum_map::{Enum, EnumMap};
 
-/// A moment is a point in a request's life, with the time spent waiting for the client until then.
+/// A point in a request's life, with the time spent waiting for the client until then.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Moment {
     /// The time since the request's head arrived.
@@ -44,7 +44,7 @@ impl Moment {
     }
 }
 
-/// Says whether the tap waits for its client to send or to read.
+/// Whether the tap waits for its client to send or to read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Enum)]
 pub enum Wait {
     Upload,

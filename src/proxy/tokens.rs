@@ -3,9 +3,8 @@
 //! Everything here is synchronous and may take milliseconds, so it never runs on a traffic thread.
 
 mod answer;
-mod cache;
 mod encoder;
-mod files;
+mod loader;
 mod prompt;
 mod template;
 #[cfg(test)]
@@ -13,18 +12,17 @@ mod tests;
 
 use jiff::Timestamp;
 
-pub use cache::TokenizerCache;
-pub use files::LoadError;
-
 use crate::meter::record::{Fault, Operation};
 use crate::meter::wire::Request;
 use crate::meter::{Ended, OutputRecount, Recount, Transcript};
 use encoder::Encoder;
-use files::Files;
+use loader::Files;
 use prompt::{Input, Prompt};
 use template::Template;
 
-/// A tokenizer counts prompts and answers as one model's server would.
+pub use loader::{LoadError, TokenizerCache};
+
+/// Counts prompts and answers as one model's server would.
 pub struct Tokenizer {
     encoder: Encoder,
     template: Option<Template>,

@@ -4,13 +4,11 @@ use std::mem;
 
 use smallvec::SmallVec;
 
-use super::event::{Delta, Event, Unseen};
-use super::field::Field;
-use super::finish::{self, Failure};
+use super::dialect::Repeats;
+use super::event::{self, Delta, Event, Failure, Unseen};
 use super::json::{Value, Visitor};
-use super::response_state::ResponseState;
-use super::text::{Text, TextRetention};
-use super::usage::Usage;
+use super::text::{Fingerprint, Text, TextRetention};
+use super::usage::{Counter, TimeUnit, Timing, Usage};
 use crate::meter::record::{FinishReason, name_from};
 
 /// Assembles an [`Event`] from the fields of a document.
@@ -137,9 +135,9 @@ impl EventBuilder {
     }
 
     fn read_finish_reason(&mut self, word: &[u8]) {
-        let reason = finish::reason(word);
+        let reason = event::finish_reason(word);
         self.is_pending |= reason.is_none();
-        if reason == Some(FinishReason::Other) && finish::is_broken_off(word) {
+        if reason == Some(FinishReason::Other) && event::is_broken_off(word) {
             self.event.failure = Some(Failure::BrokenOff);
         }
         // A precise reason outranks the status beside it, whichever comes first.
@@ -233,7 +231,7 @@ impl Visitor<Field> for EventBuilder {
                 self.type_name = SmallVec::from_slice(name);
             }
             (Field::Marker, _) => self.is_recognised = true,
-            (Field::Error | Field::ErrorCode | Field::Code, _) if finish::is_blank(value) => {}
+            (Field::Error | Field::ErrorCode | Field::Code, _) if event::is_blank(value) => {}
             (Field::Error, _) => self.has_error = true,
             (Field::ErrorCode | Field::Code, _) => {
                 self.has_error |= field == Field::ErrorCode;
@@ -351,4 +349,105 @@ impl Visitor<Field> for EventBuilder {
             _ => {}
         }
     }
+}
+
+/// What a value in a response means. A dialect maps its JSON to these.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Field {
+    /// The response's id.
+    Id,
+    Model,
+    /// The name of the event's type, which the dialect's `finish_event` interprets.
+    Type,
+    /// A value whose presence shows that the document is in this dialect.
+    Marker,
+    /// An error or a part of one, unless the value is blank.
+    Error,
+    /// An `Error` that is also a `Code`.
+    ErrorCode,
+    /// A code or a type that classifies the document's error, if it has one.
+    Code,
+    /// The end of the answer, unless the value is `false`.
+    Done,
+    /// An object that holds one choice. Without it, the whole document is one choice.
+    Choice,
+    /// The choice's index.
+    Index,
+    /// The index of an output item in a Responses stream.
+    ItemIndex,
+    /// An object with counts that stands inside a choice.
+    ChoiceUsage,
+    /// The choice's finish reason.
+    Finish,
+    /// Text of the answer.
+    Answer,
+    /// Text of the answer that may begin with a copy of the prompt.
+    EchoedAnswer,
+    /// Text of the reasoning. Some servers repeat it under several keys, so each key has a number,
+    /// and only the first that has text is counted.
+    Reasoning(u8),
+    /// The name of a tool, with which a call begins.
+    ToolName,
+    /// The arguments of a tool call.
+    Tool,
+    /// Output that is not text, such as audio.
+    Media,
+    /// A list of generated tokens, which counts as output where a server sends no text.
+    TokenIds,
+    /// An object with a choice's whole message, which beside or after deltas only repeats them.
+    Message,
+    /// Text whose kind the dialect's `finish_event` decides from the rest of the document.
+    Pending,
+    /// Pending text that also ends the answer.
+    PendingFinal,
+    /// Like `Pending`, but the whole of a text whose deltas may have come before.
+    PendingWhole,
+    /// An object whose pending text is reasoning if its `Flag` is true, and otherwise answer.
+    Part,
+    /// The name of a `Part`'s type, which sets its `Flag` if it is a kind of reasoning.
+    PartType,
+    /// The type of a block, an item or a step of the output.
+    BlockType,
+    /// Reasoning that is encrypted, or its signature.
+    Sealed,
+    /// An object with the counts of one of the model's passes over a request.
+    Pass,
+    PassType,
+    /// The name of a class, which shows that the server classifies.
+    Label,
+    /// A boolean for `Part` or for the dialect's `finish_event`.
+    Flag,
+    /// A number of tokens.
+    Count(Counter),
+    /// A length of time on the server's clock.
+    Time(Timing, TimeUnit),
+    /// The same, from a server that may put the number in a string.
+    QuotedTime(Timing, TimeUnit),
+}
+
+/// The state of a whole response, which outlasts each of its events.
+#[derive(Debug, Default)]
+pub struct ResponseState {
+    /// The first id that the response gave.
+    pub id: Option<Box<str>>,
+    /// The first model that the response named.
+    pub model: Option<Box<str>>,
+    /// The index of the choice that the response named last.
+    pub last_choice: u32,
+    /// Whether any event had text.
+    pub has_had_text: bool,
+    /// Whether any event had output outside a whole message.
+    pub has_had_deltas: bool,
+    /// The prompt, if the server may repeat it before the answer.
+    pub(super) echo: Option<Fingerprint>,
+    pub(super) repeats: Repeats,
+    /// Whether the request asked to be run in the background.
+    pub(super) is_background: bool,
+    pub(super) has_labels: bool,
+    /// The counts so far, for a dialect that must add to them.
+    pub usage_sum: Usage,
+    /// The counts of a compaction, which Anthropic's totals leave out.
+    pub compaction_usage: Option<Box<Usage>>,
+    /// Each choice's previous text, for a dialect whose events may repeat it.
+    pub previous_texts: Vec<Text>,
 }

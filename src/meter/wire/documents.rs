@@ -2,15 +2,11 @@
 
 use std::mem;
 
-use super::builder::EventBuilder;
+use super::builder::{EventBuilder, Field, ResponseState};
 use super::dialect::{self, Dialect};
-use super::event::Event;
-use super::field::Field;
-use super::finish::Failure;
+use super::event::{Event, Failure};
 use super::json::Parser;
 use super::request::Request;
-use super::response_state::ResponseState;
-use super::rising_index::RisingIndex;
 use super::text::TextRetention;
 use crate::base::budget::Budget;
 use crate::meter::record::{Fault, Purpose};
@@ -277,3 +273,48 @@ impl Documents {
 }
 
 const DONE: &[u8] = b"[DONE]";
+
+/// Follows the index of a response's events for as long as it rises with each.
+#[derive(Clone, Copy, Debug, Default)]
+enum RisingIndex {
+    /// One choice was asked for, and no event has named it yet.
+    Possible,
+    Rising {
+        first: u32,
+        last: u32,
+    },
+    /// Each index is a choice of its own.
+    #[default]
+    RuledOut,
+}
+
+impl RisingIndex {
+    /// Gives the event's choice the first index of the run, if it continues the run.
+    fn renumber(&mut self, event: &mut Event) {
+        let delta = match event.deltas_mut() {
+            [] => return,
+            [delta] => delta,
+            _ => {
+                *self = Self::RuledOut;
+                return;
+            }
+        };
+        let index = delta.index();
+        let first = match *self {
+            Self::Possible => index,
+            Self::Rising { first, last } if index > last => first,
+            // An event that only ends the answer has no new token to number.
+            Self::Rising { first, last } if index == last && !delta.has_output() => first,
+            Self::Rising { .. } | Self::RuledOut => {
+                *self = Self::RuledOut;
+                return;
+            }
+        };
+        *self = match delta.finish {
+            Some(_) => Self::RuledOut,
+            None => Self::Rising { first, last: index },
+        };
+        delta.index = Some(first);
+        event.usage_choice = event.usage_choice.and(Some(first));
+    }
+}

@@ -1,15 +1,15 @@
-//! A finished event, in the terms that all dialects share.
+//! A finished event in the terms that all dialects share, and the words with which servers say
+//! why an answer stopped. No two use such a word differently.
 
 use std::mem;
 
 use smallvec::SmallVec;
 
-use super::field::Field;
-use super::finish::Failure;
+use super::builder::Field;
+use super::json::Value;
 use super::text::{Text, TextSize};
-use super::times::ServerTimes;
-use super::usage::Usage;
-use crate::meter::record::FinishReason;
+use super::usage::{ServerTimes, Usage};
+use crate::meter::record::{FinishReason, Outcome};
 
 /// The most choices that are followed. OpenAI allows 128, and a batch of prompts can have more.
 pub const MAX_CHOICES: usize = 1024;
@@ -21,7 +21,7 @@ pub struct Event {
     pub usage: Usage,
     /// The choice that `usage` counts, or `None` if it counts the whole request.
     pub usage_choice: Option<u32>,
-    /// This is allocated for the first event that has a time, and reused for the others.
+    /// Allocated for the first event that has a time, and reused for the others.
     pub times: Option<Box<ServerTimes>>,
     pub failure: Option<Failure>,
     /// Whether this is the dialect's terminal event.
@@ -161,3 +161,119 @@ impl Delta {
         self.index = None;
     }
 }
+
+/// How a server failed inside a 2xx response. Where an event shows several, the last listed counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Failure {
+    /// The finish reason says that the server gave up on the answer.
+    BrokenOff,
+    /// An error that is none of those below.
+    Error,
+    InvalidRequest,
+    Overload,
+}
+
+impl Failure {
+    /// The failure that an error's code or type names.
+    pub(super) fn of_code(code: Value<'_>) -> Self {
+        let (Value::Number(word) | Value::String(word)) = code else { return Self::Error };
+        let status = Value::Number(word).count().filter(|status| (300..600).contains(status));
+        match status.and_then(|status| Outcome::of_status(status as u16)) {
+            Some(Outcome::Rejected) => Self::Overload,
+            Some(Outcome::ClientError) => Self::InvalidRequest,
+            _ if mentions(word, OVERLOAD) => Self::Overload,
+            _ if mentions(word, INVALID_REQUEST) => Self::InvalidRequest,
+            _ => Self::Error,
+        }
+    }
+}
+
+/// Whether a value in an error says nothing. Some gateways write out an error's fields on success.
+pub(super) fn is_blank(value: Value<'_>) -> bool {
+    match value {
+        Value::String(text) => text.trim_ascii().is_empty(),
+        _ => value == Value::Bool(false) || value.count() == Some(0),
+    }
+}
+
+/// Whether a finish reason or a status says that the server gave up on the answer.
+pub(super) fn is_broken_off(word: &[u8]) -> bool {
+    mentions(word, BROKEN_OFF)
+}
+
+/// Reads a finish reason or a status. It is `None` for an answer that is still running.
+pub(super) fn finish_reason(word: &[u8]) -> Option<FinishReason> {
+    Some(match word {
+        b""
+        | b"None"
+        | b"none"
+        | b"NONE"
+        | b"in_progress"
+        | b"queued"
+        | b"FINISH_REASON_UNSPECIFIED" => {
+            return None;
+        }
+        b"stop" | b"STOP" | b"end_turn" | b"stop_sequence" | b"eos_token" | b"eos" | b"word"
+        | b"completed" | b"COMPLETE" | b"STOP_SEQUENCE" | b"FINISH" | b"STOP_CRITERIA_MET" => {
+            FinishReason::Stop
+        }
+        b"length"
+        | b"LENGTH"
+        | b"limit"
+        | b"max_tokens"
+        | b"MAX_TOKENS"
+        | b"max_output_tokens"
+        | b"model_length"
+        | b"model_context_window_exceeded" => FinishReason::Length,
+        b"tool_calls" | b"tool_use" | b"function_call" | b"TOOL_CALL" | b"requires_action" => {
+            FinishReason::ToolCalls
+        }
+        b"content_filter"
+        | b"content_filtered"
+        | b"CONTENT_FILTERED"
+        | b"guardrail_intervened"
+        | b"INTERVENED"
+        | b"refusal"
+        | b"sensitive"
+        | b"SAFETY"
+        | b"RECITATION"
+        | b"BLOCKLIST"
+        | b"SPII"
+        | b"PROHIBITED_CONTENT"
+        | b"IMAGE_SAFETY"
+        | b"IMAGE_PROHIBITED_CONTENT"
+        | b"IMAGE_RECITATION" => FinishReason::ContentFilter,
+        _ => FinishReason::Other,
+    })
+}
+
+/// Whether `word` contains one of `stems`, whatever its case and whatever separates its parts.
+fn mentions(word: &[u8], stems: &[&str]) -> bool {
+    (0..word.len()).any(|start| {
+        let letters = word[start..].iter().filter(|byte| byte.is_ascii_alphanumeric());
+        let letters = letters.map(u8::to_ascii_lowercase);
+        stems.iter().any(|stem| letters.clone().take(stem.len()).eq(stem.bytes()))
+    })
+}
+
+const BROKEN_OFF: &[&str] = &[
+    "abort",
+    "cancel",
+    "error",
+    "fail",
+    "interrupt",
+    "timeout",
+    "malformed",
+    "insufficientsystemresource",
+];
+const OVERLOAD: &[&str] = &[
+    "overload",
+    "throttl",
+    "ratelimit",
+    "toomanyrequests",
+    "serviceunavailable",
+    "quotaexceeded",
+    "resourceexhausted",
+    "modelnotready",
+];
+const INVALID_REQUEST: &[&str] = &["invalidrequest", "badrequest", "validation"];

@@ -1,22 +1,19 @@
-//! Finds where each document of a response begins and ends. Each framing has a file of its own.
+//! Finds where each document of a response begins and ends.
 
 mod amazon;
 pub mod event_stream;
-mod json;
-mod lines;
 pub mod sse;
-mod streaming;
+
+use memchr::memchr;
 
 use super::dialect::{self, Body};
-use super::documents::{DocumentState, Documents, Item};
-use super::headers::{Headers, has_media_type};
+use super::documents::{DocumentKind, DocumentState, Documents, Item};
 use super::request::Request;
+use super::{Headers, has_media_type};
 use crate::meter::record::Fault;
 use amazon::Payloads;
 use event_stream::EventStream;
-use json::JsonValues;
 use sse::Sse;
-use streaming::Streaming;
 
 /// Splits a decoded body into documents, in whichever framing the response uses.
 pub(super) struct Framer {
@@ -42,7 +39,7 @@ enum Framing {
 struct AmazonStream {
     messages: EventStream,
     payloads: Payloads,
-    /// This is never another event stream.
+    /// Never another event stream.
     inner: Framer,
 }
 
@@ -80,12 +77,12 @@ impl Framer {
         };
         let (framing, is_streamed) = if body == Body::Bytes {
             let is_stream = is("text/event-stream")
-                || lines::MEDIA_TYPES.into_iter().any(is)
+                || LINES_TYPES.into_iter().any(is)
                 || is(event_stream::MEDIA_TYPE);
             (Framing::Bytes, is_stream)
         } else if is("text/event-stream") {
             (Framing::Sse(Sse::default()), true)
-        } else if lines::MEDIA_TYPES.into_iter().any(is) {
+        } else if LINES_TYPES.into_iter().any(is) {
             (Framing::Lines, true)
         } else if is(event_stream::MEDIA_TYPE) {
             (Framing::Undetected, true)
@@ -140,7 +137,7 @@ impl Framer {
         }
         match &mut self.framing {
             Framing::Sse(sse) => sse.feed(input, &mut |piece| piece.deliver(documents, emit)),
-            Framing::Lines => lines::feed(input, documents, emit),
+            Framing::Lines => feed_lines(input, documents, emit),
             Framing::Json(values) => values.feed(input, &mut self.streaming, documents, emit),
             Framing::Bytes if !input.is_empty() => {
                 self.has_had_bytes = true;
@@ -234,3 +231,93 @@ const VECTOR_TYPES: [&str; 4] = [
     "application/msgpack",
     "application/x-msgpack",
 ];
+
+/// What is known about whether a response is a stream. A framing may find out that it is one.
+struct Streaming {
+    is_streamed: bool,
+    /// Whether the request asked for a stream.
+    is_expected: bool,
+    /// Whether the API's answer can be anything, unless it is a stream of events.
+    allows_bytes: bool,
+}
+
+/// Splits a body that is plain JSON into documents.
+enum JsonValues {
+    /// The body is one object, or several in a row.
+    Objects,
+    /// The body is an array whose `[` has been read: Gemini's stream, or a batch of answers.
+    Array { elements: u32 },
+    /// The array has ended or a document was malformed, so the rest is ignored.
+    Ended,
+}
+
+impl JsonValues {
+    fn feed(
+        &mut self,
+        mut input: &[u8],
+        streaming: &mut Streaming,
+        documents: &mut Documents,
+        emit: &mut impl FnMut(Item<'_>),
+    ) {
+        while let Some(&first) = input.first() {
+            let is_between = documents.state() == DocumentState::Empty;
+            match self {
+                Self::Ended => return,
+                _ if is_between && first.is_ascii_whitespace() => input = input.trim_ascii_start(),
+                Self::Array { .. } if is_between && first == b',' => input = &input[1..],
+                Self::Array { .. } if is_between && first == b']' => {
+                    emit(Item::End);
+                    *self = Self::Ended;
+                }
+                Self::Objects | Self::Array { .. } => {
+                    documents.parse(&mut input);
+                    if documents.state() == DocumentState::Open {
+                        return;
+                    }
+                    self.end_document(streaming, documents, emit);
+                }
+            }
+        }
+    }
+
+    fn end_document(
+        &mut self,
+        streaming: &mut Streaming,
+        documents: &mut Documents,
+        emit: &mut impl FnMut(Item<'_>),
+    ) {
+        let is_malformed = documents.state() == DocumentState::Malformed;
+        if streaming.allows_bytes && !streaming.is_streamed {
+            documents.allow_anything();
+        }
+        if let Self::Array { elements } = self {
+            documents.batch_index = if streaming.is_streamed { None } else { Some(*elements) };
+            *elements = elements.saturating_add(1);
+            documents.end(emit);
+        } else if streaming.is_streamed {
+            documents.end(emit);
+        } else {
+            match documents.end(emit) {
+                // The server sends a stream of lines under the content type of a whole body.
+                DocumentKind::Partial if streaming.is_expected => streaming.is_streamed = true,
+                DocumentKind::Partial | DocumentKind::Final => emit(Item::End),
+                DocumentKind::NoEvent => {}
+            }
+        }
+        if is_malformed {
+            *self = Self::Ended;
+        }
+    }
+}
+
+const LINES_TYPES: [&str; 3] = ["application/x-ndjson", "application/ndjson", "application/jsonl"];
+
+/// Splits newline-delimited JSON, in which each line is one document.
+fn feed_lines(mut input: &[u8], documents: &mut Documents, emit: &mut impl FnMut(Item<'_>)) {
+    while let Some(end) = memchr(b'\n', input) {
+        documents.feed(&input[..end]);
+        documents.end(emit);
+        input = &input[end + 1..];
+    }
+    documents.feed(input);
+}

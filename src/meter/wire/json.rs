@@ -8,19 +8,16 @@
 //! each string whole. Here the state is one entry for each level of the shape and at most
 //! [`MAX_SCALAR`] bytes, whatever the document holds.
 
-mod plain;
-mod skip;
-mod string;
+mod scan;
 #[cfg(test)]
 mod tests;
 
 use smallvec::SmallVec;
 
 use crate::meter::record::MAX_RAW_NAME;
-use skip::Skip;
-use string::Unescape;
+use scan::{Skip, Unescape};
 
-/// A shape says where the wanted values of a document are, and names each with a field `F`. A value
+/// Says where the wanted values of a document are, and names each with a field `F`. A value
 /// whose type does not fit its shape is skipped.
 pub enum Shape<F: 'static> {
     /// Any value but `null`, for [`Visitor::value`].
@@ -64,7 +61,7 @@ impl<F> Shape<F> {
 
 /// Receives the values that a [`Shape`] asks for.
 pub trait Visitor<F> {
-    /// Says whether a member that the shape asks for is to be read. It is asked for every such key.
+    /// Whether a member that the shape asks for is to be read. It is asked for every such key.
     fn wants(&mut self, _key: &[u8]) -> bool {
         true
     }
@@ -101,7 +98,7 @@ impl Value<'_> {
     }
 }
 
-/// This error means that a document is not JSON.
+/// The document is not JSON.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Malformed;
 
@@ -117,7 +114,7 @@ pub struct Parser<F: 'static> {
     scalar: Scalar,
 }
 
-/// Says what the parser expects next, or what it is in the middle of.
+/// What the parser expects next, or what it is in the middle of.
 enum State {
     Value,
     /// The first member of an object or an array, or its end if it is empty.
@@ -257,7 +254,7 @@ impl<F: Copy> Parser<F> {
         input: &mut &[u8],
         visitor: &mut impl Visitor<F>,
     ) -> Result<(), Malformed> {
-        let (part, rest) = plain::literal(input);
+        let (part, rest) = scan::plain_literal(input);
         push_bounded(&mut self.scalar, part);
         *input = rest;
         if rest.is_empty() {
@@ -309,7 +306,7 @@ impl<F: Copy> Parser<F> {
         Ok(())
     }
 
-    /// The fast path: reads an object's members in place for as long as they are [`plain`].
+    /// The fast path: reads an object's members in place for as long as they are plain.
     /// Returns `false` if it read nothing, so that the key is left to the general path.
     fn plain_members(
         &mut self,
@@ -317,19 +314,19 @@ impl<F: Copy> Parser<F> {
         visitor: &mut impl Visitor<F>,
     ) -> Result<bool, Malformed> {
         let before = input.len();
-        while let Some((key, [b':', value @ ..])) = plain::string(input) {
+        while let Some((key, [b':', value @ ..])) = scan::plain_string(input) {
             self.wanted = self.look_up(key).filter(|_| visitor.wants(key));
             self.state = State::Value;
             *input = value.trim_ascii_start();
             let wanted = input.first().and_then(|&first| self.wanted?.select(first));
-            if let Some((text, rest)) = plain::string(input) {
+            if let Some((text, rest)) = scan::plain_string(input) {
                 match wanted {
                     Some(Shape::Value(field)) => visitor.value(*field, Value::String(text)),
                     Some(Shape::Text(field) | Shape::Raw(field)) => visitor.text(*field, text),
                     _ => {}
                 }
                 *input = rest;
-            } else if let (literal @ [_, ..], rest @ [_, ..]) = plain::literal(input) {
+            } else if let (literal @ [_, ..], rest @ [_, ..]) = scan::plain_literal(input) {
                 visit_literal(wanted, &literal[..literal.len().min(MAX_SCALAR)], visitor)?;
                 *input = rest;
             } else {

@@ -8,7 +8,7 @@ use std::mem;
 use memchr::memmem::Finder;
 use memchr::{memchr, memrchr};
 
-use super::headers::{has_media_type, parameter};
+use super::{has_media_type, parameter};
 
 /// The longest boundary. RFC 2046 allows 70 bytes, and servers accept more.
 pub const MAX_BOUNDARY: usize = 256;

@@ -1,20 +1,15 @@
 //! Which paths are inference APIs, and what can be known from the path alone.
 
-mod row;
-mod table;
-
 use std::borrow::Cow;
 use std::slice;
 
 use percent_encoding::percent_decode_str;
 
-pub(super) use row::{Apis, Condition, StreamMode};
-pub(super) use table::{INVOKED, TGI_OR_TEI};
-
 use super::dialect;
-use crate::meter::record::{Api, Operation, name_from};
-use row::{Row, after_models};
-use table::{LOOK_ALIKES, OPAQUE, ROWS};
+use crate::meter::record::Api::{self, *};
+use crate::meter::record::Operation::{self, Chat, Completion, Embedding, Image, Transcription};
+use crate::meter::record::name_from;
+use StreamMode::*;
 
 /// What the path of a metered request says about it.
 pub struct Route {
@@ -125,6 +120,189 @@ fn model_from(part: &str) -> Option<String> {
         return None;
     }
     Some(name_from(&Cow::from(percent_decode_str(model))))
+}
+
+/// The first row that matches is used.
+static ROWS: &[Row] = &[
+    row("/chat/completions", Chat, OnRequest, &[OpenaiChat]),
+    row("/chat/completions/batch", Chat, Never, &[OpenaiChat]),
+    row("/v1/completions", Completion, OnRequest, &[OpenaiCompletions]),
+    row("/completions", Completion, OnRequest, &[OpenaiCompletions, LlamaCpp]),
+    row("/responses", Chat, OnRequest, &[OpenaiResponses]),
+    // The `/v1` keeps out `/threads/{id}/messages`, which generates nothing.
+    row("/v1/messages", Chat, OnRequest, &[AnthropicMessages]),
+    row(":streamGenerateContent", Chat, Always, &[Gemini]),
+    row(":generateContent", Chat, Never, &[Gemini]),
+    row("/interactions", Chat, OnRequest, &[GeminiInteractions]).only_with(Condition::Input),
+    row("/api/chat", Chat, ByDefault, &[OllamaChat, OpenaiChat]).only_with(Condition::Prompt),
+    row("/api/generate", Completion, ByDefault, &[OllamaGenerate]).only_with(Condition::Prompt),
+    // Triton's paths end like those of TGI and SGLang, but it ignores `stream` in the body.
+    row("/v2/models/*/generate_stream", Completion, Always, &[Triton]),
+    row("/v2/models/*/generate", Completion, Never, &[Triton]),
+    row("/generate_stream", Completion, Always, &[Tgi]),
+    // vLLM's token API answers like a completion, with token ids in place of text.
+    row("/inference/v1/generate", Completion, OnRequest, &[OpenaiCompletions]),
+    row("/generate", Completion, OnRequest, &[Sglang, Tgi]),
+    row("/completion", Completion, OnRequest, &[LlamaCpp]),
+    row("/infill", Completion, OnRequest, &[LlamaCpp]),
+    row("/embeddings", Embedding, Never, &[Embeddings]),
+    row("/embedding", Embedding, Never, &[Embeddings]),
+    row("/embed", Embedding, Never, &[Embeddings]),
+    row(":embedContent", Embedding, Never, &[Embeddings]),
+    row(":batchEmbedContents", Embedding, Never, &[Embeddings]),
+    row("/pooling", Embedding, Never, &[Embeddings]),
+    row("/encode", Embedding, Never, &[Embeddings]),
+    row("/rerank", Operation::Rerank, Never, &[Api::Rerank]),
+    row("/reranking", Operation::Rerank, Never, &[Api::Rerank]),
+    row("/score", Operation::Rerank, Never, &[Api::Rerank]).only_with(Condition::Query),
+    row("/classify", Operation::Classify, Never, &[Api::Classify]),
+    row("/moderations", Operation::Classify, Never, &[Api::Classify]),
+    row("/audio/transcriptions", Transcription, OnRequest, &[OpenaiTranscription]),
+    row("/audio/translations", Transcription, OnRequest, &[OpenaiTranscription]),
+    row("/audio/speech", Operation::Speech, Always, &[OpenaiSpeech]),
+    row("/images/generations", Image, OnRequest, &[OpenaiImages]),
+    row("/images/edits", Image, OnRequest, &[OpenaiImages]),
+    row("/images/variations", Image, OnRequest, &[OpenaiImages]),
+    row("/v2/models/*/infer", Operation::Other, Never, &[Tensors]),
+    row("/responses/compact", Chat, Never, &[OpenaiCompaction]),
+    row("/v2/chat", Chat, OnRequest, &[CohereChat]),
+    row("/model/*/converse", Chat, Never, &[BedrockConverse]),
+    row("/model/*/converse-stream", Chat, Always, &[BedrockConverse]),
+    row("/model/*/invoke-with-response-stream", Completion, Always, &[BedrockInvoke])
+        .or_by_body(BEDROCK_BY_BODY),
+    row("/model/*/invoke", Embedding, Never, &[BedrockInvoke])
+        .or_by_body(&[(Chat, &[BedrockInvoke])])
+        .only_for(|model| model.contains("embed")),
+    row("/model/*/invoke", Operation::Rerank, Never, &[BedrockInvoke])
+        .only_for(|model| model.contains("rerank")),
+    row("/model/*/invoke", Image, Never, &[BedrockInvoke]).only_for(|model| {
+        ["canvas", "image-generator", "stability."].iter().any(|it| model.contains(it))
+    }),
+    row("/model/*/invoke", Completion, Never, &[BedrockInvoke]).or_by_body(BEDROCK_BY_BODY),
+    // Vertex passes on the APIs of its partners.
+    row("/models/*:streamRawPredict", Completion, Always, &[OpenaiCompletions])
+        .or_by_body(VERTEX_BY_BODY),
+    row("/models/*:rawPredict", Completion, Never, &[OpenaiCompletions])
+        .or_by_body(VERTEX_BY_BODY)
+        .only_for(|model| model != "count-tokens"),
+    // SageMaker has one path for every operation, and TGI generates at its root.
+    row("/invocations", Completion, OnRequest, INVOKED).or_by_body(INVOKED_BY_BODY),
+    row("/invocations-response-stream", Completion, Always, INVOKED).or_by_body(INVOKED_BY_BODY),
+    row("", Completion, OnRequest, INVOKED)
+        .or_by_body(INVOKED_BY_BODY)
+        .only_with(Condition::TgiBody),
+];
+
+/// These paths end like a row's, but run no model.
+const LOOK_ALIKES: [&str; 2] = ["/token/encode", "/tokenizer/encode"];
+
+/// Only the configuration gives this API a path.
+pub(super) static OPAQUE: Row = row("", Operation::Other, OnRequest, &[Opaque]);
+
+/// The id of a profile or of provisioned throughput does not name its model.
+const BEDROCK_BY_BODY: &[(Operation, Apis)] = &[
+    (Chat, &[BedrockInvoke]),
+    (Image, &[BedrockInvoke]),
+    (Embedding, &[BedrockInvoke]),
+    (Operation::Rerank, &[BedrockInvoke]),
+];
+const VERTEX_BY_BODY: &[(Operation, Apis)] = &[(Chat, &[AnthropicMessages, OpenaiChat])];
+pub const INVOKED: Apis = &[Tgi, OpenaiCompletions, Sglang];
+pub const TGI_OR_TEI: Apis = &[Tgi, OpenaiCompletions, Sglang, Embeddings];
+const INVOKED_BY_BODY: &[(Operation, Apis)] =
+    &[(Chat, &[OpenaiChat]), (Embedding, &[Embeddings]), (Operation::Rerank, &[Api::Rerank])];
+
+/// One metered path.
+struct Row {
+    /// How the path ends. A `*` stands for the model, and an empty pattern for the root.
+    pattern: &'static str,
+    operation: Operation,
+    stream_mode: StreamMode,
+    apis: Apis,
+    /// The other operations that the body can imply, each with its APIs.
+    by_body: &'static [(Operation, Apis)],
+    condition: Condition,
+    /// Whether the row applies to what stands in the pattern's `*`.
+    takes_model: fn(&str) -> bool,
+}
+
+/// What the body must hold for a request to be metered, where the path has other uses too.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Condition {
+    None,
+    /// TGI's `inputs`, with `parameters` or `stream`.
+    TgiBody,
+    /// A query to score against.
+    Query,
+    /// A prompt or a message. Without one, Ollama only loads or unloads a model.
+    Prompt,
+    /// An `input`.
+    Input,
+}
+
+/// When the response on a path is a stream.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum StreamMode {
+    Always,
+    /// It is a stream unless the body says `"stream": false`.
+    ByDefault,
+    /// It is a stream if the body says `"stream": true`.
+    OnRequest,
+    Never,
+}
+
+/// The APIs that servers offer on one path, the likeliest first. The response shows which it is.
+pub type Apis = &'static [Api];
+
+const fn row(
+    pattern: &'static str,
+    operation: Operation,
+    stream_mode: StreamMode,
+    apis: Apis,
+) -> Row {
+    Row {
+        pattern,
+        operation,
+        stream_mode,
+        apis,
+        by_body: &[],
+        condition: Condition::None,
+        takes_model: |_| true,
+    }
+}
+
+impl Row {
+    const fn or_by_body(self, by_body: &'static [(Operation, Apis)]) -> Self {
+        Self { by_body, ..self }
+    }
+
+    const fn only_with(self, condition: Condition) -> Self {
+        Self { condition, ..self }
+    }
+
+    const fn only_for(self, takes_model: fn(&str) -> bool) -> Self {
+        Self { takes_model, ..self }
+    }
+
+    /// The part of `path` that names the model, which may be empty. It is `None` if the path is not
+    /// this row's.
+    fn model_in<'a>(&self, path: &'a str) -> Option<&'a str> {
+        if self.pattern.is_empty() {
+            return path.is_empty().then_some("");
+        }
+        if let Some(prefix) = path.strip_suffix(self.pattern) {
+            return Some(after_models(prefix));
+        }
+        let (before, after) = self.pattern.split_once('*')?;
+        let (_, model) = path.strip_suffix(after)?.rsplit_once(before)?;
+        (!model.is_empty() && (self.takes_model)(model)).then_some(model)
+    }
+}
+
+/// The rest of a path from where Gemini, KServe or Azure would name a model. It may be empty.
+fn after_models(path: &str) -> &str {
+    let named = path.rsplit_once("/models/").or_else(|| path.rsplit_once("/deployments/"));
+    named.map_or("", |(_, rest)| rest)
 }
 
 #[cfg(test)]

@@ -46,7 +46,7 @@ pub fn count(
     Ok(OutputRecount { reasoning, answer: rest, is_estimate: true })
 }
 
-/// An answer is a [`ChoiceText`] as strings.
+/// A [`ChoiceText`] as strings.
 struct Answer<'a> {
     reasoning: &'a str,
     text: &'a str,

@@ -7,10 +7,10 @@ use serde_json::Value;
 use tokenizers::pipeline::{EncodeOptions, Override, PipelineToken, PipelineTokenizer};
 use tokenizers::utils::byte_level::BYTES_CHAR_LOOKUP;
 
-use super::files::File;
+use super::loader::File;
 use crate::meter::record::Fault;
 
-/// An encoder is a loaded `tokenizer.json`. A panic in the crate becomes an error here.
+/// A loaded `tokenizer.json`. A panic in the crate becomes an error here.
 pub struct Encoder(PipelineTokenizer);
 
 impl Encoder {

@@ -1,23 +1,22 @@
 //! Renders a conversation through a model's chat template, as Python's `transformers` does.
 
-mod limits;
 mod python;
-#[cfg(test)]
-mod tests;
-mod tojson;
 
 use std::collections::BTreeMap;
+use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use jiff::Timestamp;
 use minijinja::{Environment, Error, Value};
 
-use super::files::Templates;
+use super::loader::Templates;
 use super::prompt::{Chat, Message, PromptSuffix};
-use limits::BoundedOutput;
-use python::failure;
+use crate::meter::wire::MAX_TEXT;
+use python::{failure, to_str};
 
-/// A template is a model's compiled chat template, with the forms of message that it accepts.
+/// A model's compiled chat template, with the forms of message that it accepts.
 pub struct Template {
     environment: Environment<'static>,
     /// Whether there is a second template for requests with tools.
@@ -40,14 +39,14 @@ impl Template {
         let knows_developer = default.as_ref().or(tool_use.as_ref())?.text.contains("developer");
         let has_tool_use = tool_use.is_some();
         let mut environment = python::environment();
-        environment.add_filter("tojson", tojson::tojson);
-        environment.add_function(limits::CHECK, limits::check);
+        environment.add_filter("tojson", python::tojson);
+        environment.add_function(CHECK, check);
         for (name, token) in special_tokens {
             environment.add_global(name, token);
         }
         for (name, file) in [(DEFAULT, default), (TOOL_USE, tool_use)] {
             let Some(file) = file else { continue };
-            let source = limits::insert_checks(&python::adapt(&file.text));
+            let source = insert_checks(&python::adapt(&file.text));
             if let Err(error) = environment.add_template_owned(name, source) {
                 tracing::warn!(
                     "the chat template in {} does not compile, so chat prompts are estimated: {} in its line {}",
@@ -87,7 +86,7 @@ impl Template {
         let variables = chat.variables.iter().map(|(name, value)| (name.as_str(), value.clone()));
         let context = Value::from_pairs(defaults.into_iter().chain(variables).chain(fixed));
 
-        let environment = limits::for_request(&self.environment, body_bytes);
+        let environment = limited_environment(&self.environment, body_bytes);
         let uses_tools = self.has_tool_use && chat.variables.contains_key("tools");
         let template = environment.get_template(if uses_tools { TOOL_USE } else { DEFAULT })?;
         let mut output = BoundedOutput(Vec::with_capacity(body_bytes + 512));
@@ -150,3 +149,211 @@ const TOOL_USE: &str = "tool_use";
 
 /// A word that no template treats specially, and that can be found again in the output.
 const MARK: &str = "tokentap0mark";
+
+/// Makes an environment with the limits for one rendering. It shares the compiled templates.
+fn limited_environment(shared: &Environment<'static>, body_bytes: usize) -> Environment<'static> {
+    let mut environment = shared.clone();
+    environment.set_fuel(Some((BASE_FUEL + FUEL_PER_BYTE * body_bytes as u64).min(MAX_FUEL)));
+    // Count in the formatter, since what macros and blocks print may never reach the output.
+    let printed = AtomicUsize::new(0);
+    environment.set_formatter(move |output, _, value| {
+        let text = to_str(value);
+        let printed_before = printed.fetch_add(text.len(), Relaxed);
+        if printed_before > MAX_PRINTED {
+            return Err(failure("the template prints too much"));
+        }
+        Ok(output.write_str(&text)?)
+    });
+    environment
+}
+
+/// Rewrites a template to call [`check`] before each assignment to a field of a namespace.
+///
+/// Only such a field can grow from one round of a loop to the next. The limit on instructions does
+/// not stop that, since doubling a text takes a single one.
+fn insert_checks(source: &str) -> String {
+    let mut pieces = source.split("{%");
+    let mut checked = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        checked += "{%";
+        let statement = piece.trim_start_matches(['-', '+']);
+        let whitespace_control = &piece[..piece.len() - statement.len()];
+        match namespace_target(statement) {
+            Some(target) => {
+                checked += &format!("{whitespace_control} do {CHECK}({target}) %}}{{%{statement}");
+            }
+            None => checked += piece,
+        }
+    }
+    checked
+}
+
+/// Finds the `a.b` of a statement `set a.b = …`.
+fn namespace_target(statement: &str) -> Option<&str> {
+    let target = statement.trim_start().strip_prefix("set ")?.split_once('=')?.0.trim();
+    let is_path = target.chars().all(|c| c.is_ascii_alphanumeric() || c == '_' || c == '.');
+    (is_path && target.contains('.')).then_some(target)
+}
+
+/// Fails if a variable has grown too large.
+fn check(value: &Value) -> Result<(), Error> {
+    let is_too_large = match value.as_str() {
+        Some(text) => text.len() > MAX_RENDERED,
+        None => value.len().is_some_and(|items| items > MAX_ITEMS),
+    };
+    if is_too_large { Err(failure("a variable grows too large")) } else { Ok(()) }
+}
+
+/// Collects the rendered prompt, and fails once it would exceed [`MAX_RENDERED`].
+struct BoundedOutput(Vec<u8>);
+
+impl io::Write for BoundedOutput {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.0.len() + bytes.len() > MAX_RENDERED {
+            return Err(io::Error::other("the prompt is too long"));
+        }
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// The name of [`check`] in a template.
+const CHECK: &str = "tokentap_check";
+
+/// The longest prompt. It exceeds the longest request, because templates indent tool schemas.
+const MAX_RENDERED: usize = 4 * MAX_TEXT;
+/// The most that may be printed in all. Text is printed once more for each macro around it.
+const MAX_PRINTED: usize = 4 * MAX_RENDERED;
+/// The longest list in a variable. The largest request has fewer messages than this.
+const MAX_ITEMS: usize = MAX_TEXT / 8;
+
+/// The number of instructions that the template engine may run. A small request gets
+/// little, so that a template that loops does not delay the requests behind it.
+const BASE_FUEL: u64 = 50_000;
+const FUEL_PER_BYTE: u64 = 50;
+const MAX_FUEL: u64 = 10_000_000;
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::path::Path;
+
+    use super::*;
+    use crate::meter::record::Api;
+    use crate::proxy::tokens::loader::File;
+    use crate::proxy::tokens::prompt::{Input, Prompt};
+
+    #[test]
+    fn prompts_equal_those_of_transformers() {
+        let (compared, differences) = compare(&Path::new(ROOT).join("tests/templates"));
+        assert_eq!(differences, Vec::<String>::new());
+        assert_eq!(compared, 50);
+    }
+
+    #[test]
+    fn content_comes_in_the_form_that_the_template_takes() {
+        let one = r#"{"messages":[{"role":"user","content":[{"type":"text","text":"a"}]}]}"#;
+        let two = r#"{"messages":[{"role":"user","content":[{"type":"text","text":"a"},"b"]}]}"#;
+        let string = r#"{"messages":[{"role":"user","content":"a"}]}"#;
+        for (source, expected) in [
+            ("{{ messages[0].content }}", ["a", "a\nb", "a"]),
+            ("{{ messages[0].content | tojson }}", [r#""a""#, r#""a\nb""#, r#""a""#]),
+            ("{{ '>' + messages[0].content }}", [">a", ">a\nb", ">a"]),
+            (
+                "{% if messages[0].content is string %}{{ messages[0].content }}{% endif %}",
+                ["a", "a\nb", "a"],
+            ),
+            (
+                "{% for part in messages[0].content %}{{ part.text }};{% endfor %}",
+                ["a;", "a;b;", "a;"],
+            ),
+        ] {
+            assert_eq!(
+                [one, two, string].map(|body| render(source, body).unwrap()),
+                expected,
+                "{source}"
+            );
+        }
+    }
+
+    #[test]
+    fn the_developer_role_becomes_system_unless_the_template_knows_it() {
+        let body = r#"{"messages":[{"role":"developer","content":"a"}]}"#;
+        assert_eq!(render("{{ messages[0].role }}", body).unwrap(), "system");
+        assert_eq!(render("{{ messages[0].role == 'developer' }}", body).unwrap(), "True");
+    }
+
+    #[test]
+    fn a_request_cannot_replace_its_messages_by_a_variable() {
+        let body = r#"{"messages":[{"role":"user","content":"a"}],"chat_template_kwargs":{"messages":[]}}"#;
+        assert_eq!(render("{{ messages | length }}", body).unwrap(), "1");
+    }
+
+    #[test]
+    fn line_ends_are_read_as_jinja_reads_them() {
+        assert_eq!(render("a\r\n{% if true %}\r\nb\rc{% endif %}\r\n", HELLO).unwrap(), "a\nb\nc");
+    }
+
+    #[test]
+    fn runaway_templates_are_stopped() {
+        for source in [
+            "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}",
+            "{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}",
+            "{% for a in range(5) %}{{ 'x' * 1000000 }}{% endfor %}",
+            "{{ (['x' * 1000000] * 9) | tojson | length }}",
+            "{% set x %}{% for a in range(99) %}{{ 'x' * 1000000 }}{% endfor %}{% endset %}",
+            "{% set n = namespace(s='x') %}{% for a in range(25) %}{%-set n.s=n.s~n.s%}{% endfor %}",
+            "{% set n = namespace(s=[1]) %}{% for a in range(25) %}{% set n.s = n.s + n.s %}{% endfor %}",
+            "{{ messages | tojson(indent=1000000000000) }}",
+        ] {
+            assert!(render(source, HELLO).is_err(), "{source}");
+        }
+    }
+
+    #[test]
+    fn a_long_conversation_has_enough_fuel() {
+        let turns =
+            r#"{"role":"user","content":"a"},{"role":"assistant","content":"b"},"#.repeat(5000);
+        let body = format!(r#"{{"messages":[{turns}{{"role":"user","content":"a"}}]}}"#);
+        let source =
+            fs::read_to_string(Path::new(ROOT).join("tests/templates/turns.jinja")).unwrap();
+        assert_eq!(render(&source, &body).unwrap().matches("<turn>").count(), 10_002);
+    }
+
+    /// How many renderings in the folder's `expected.json` were compared, and those that differ.
+    fn compare(folder: &Path) -> (usize, Vec<String>) {
+        let read = |path: &Path| fs::read_to_string(path).unwrap();
+        let cases: BTreeMap<String, Value> =
+            serde_json::from_str(&read(&Path::new(ROOT).join("tests/templates/cases.json")))
+                .unwrap();
+        let expected: BTreeMap<String, BTreeMap<String, Option<String>>> =
+            serde_json::from_str(&read(&folder.join("expected.json"))).unwrap();
+        let mut differences = Vec::new();
+        for (file, renderings) in &expected {
+            for (case, body) in &cases {
+                let ours = render(&read(&folder.join(file)), &serde_json::to_string(body).unwrap());
+                if ours.as_ref().ok() != renderings[case].as_ref() {
+                    differences
+                        .push(format!("{file}, {case}: {ours:?}, not {:?}", renderings[case]));
+                }
+            }
+        }
+        (expected.len() * cases.len(), differences)
+    }
+
+    fn render(source: &str, body: &str) -> Result<String, Error> {
+        let default = Some(File { path: "test.jinja".into(), text: source.into() });
+        let tokens =
+            [("bos_token", "<s>"), ("eos_token", "</s>")].map(|(k, v)| (k.into(), v.into()));
+        let template = Template::new(Templates { default, tool_use: None }, tokens.into()).unwrap();
+        let prompt = Prompt::read(Api::OpenaiChat, body.as_bytes()).unwrap();
+        let [Input::Chat(chat)] = &prompt.inputs[..] else { panic!("{body} is no chat") };
+        template.render(chat, body.len(), "2026-03-07T09:05:01Z".parse().unwrap())
+    }
+
+    const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+    const HELLO: &str = r#"{"messages":[{"role":"user","content":"Hello"}]}"#;
+}

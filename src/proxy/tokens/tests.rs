@@ -260,7 +260,7 @@ fn companions_are_found_beside_a_link_as_in_the_hugging_face_cache() {
     assert!(snapshot.load().unwrap().has_chat_template());
 }
 
-/// A model is a folder with the tiny tokenizer.
+/// A folder with the tiny tokenizer.
 struct Model(TempDir);
 
 impl Model {

@@ -1,6 +1,6 @@
 //! Anthropic Messages.
 
-use super::prelude::*;
+use super::*;
 
 pub static MESSAGES: Dialect = Dialect {
     needs_finish_reason: true,
@@ -25,7 +25,7 @@ const DOCUMENT: Shape<Field> = Object(&[
 pub const DELTA: Shape<Field> = Object(&[
     ("text", Text(Answer)),
     ("thinking", Text(Reasoning(0))),
-    // This is the summary of a compaction.
+    // The summary of a compaction.
     ("content", Text(Answer)),
     ("signature", Value(Sealed)),
     ("partial_json", Text(Tool)),

@@ -1,6 +1,6 @@
 //! Bedrock's Converse, and its Invoke, which passes on the JSON of each model family.
 
-use super::prelude::*;
+use super::*;
 use super::{anthropic, openai};
 
 pub static CONVERSE: Dialect = Dialect {
@@ -140,7 +140,7 @@ const USAGE: Shape<Field> = Object(&[
     ("completion_tokens_details", openai::OUTPUT_DETAILS),
 ]);
 
-/// Bedrock adds this to the last chunk of a stream.
+/// Bedrock adds this to the last event of a stream.
 const METRICS: Shape<Field> = Group(
     Done,
     &[
@@ -160,7 +160,7 @@ fn finish_invoke(builder: &mut EventBuilder) {
     anthropic::read_type(builder);
     builder.is_recognised |= !builder.event.usage.is_empty();
     if !builder.is_recognised && builder.type_name.is_empty() && !builder.has_error {
-        // This is a family that the table lacks. Bedrock still counts it, and its chunks are timed.
+        // A family that the table lacks. Bedrock still counts it, and its events are timed.
         builder.is_recognised = true;
         builder.delta.media = true;
     }

@@ -1,7 +1,7 @@
 //! Cohere's chat, in version 2 of its API.
 
 use super::openai::FUNCTION;
-use super::prelude::*;
+use super::*;
 
 pub static CHAT: Dialect =
     Dialect { needs_finish_reason: true, ..Dialect::new(Api::CohereChat, DOCUMENT, finish_event) };

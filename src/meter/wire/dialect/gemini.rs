@@ -1,6 +1,6 @@
 //! Gemini's `generateContent` and Interactions, on Google's own API and on Vertex.
 
-use super::prelude::*;
+use super::*;
 
 pub static GEMINI: Dialect = Dialect {
     stops_after_tools: true,

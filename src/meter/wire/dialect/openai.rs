@@ -1,8 +1,7 @@
 //! OpenAI chat and completions, with what the servers that imitate them add.
 
-use super::llama_cpp;
-use super::prelude::*;
-use super::sglang::{E2E_LATENCY, FIRST_TOKEN_LATENCY, PREFILL_LATENCY, QUEUE_TIME};
+use super::native::{E2E_LATENCY, FIRST_TOKEN_LATENCY, PREFILL_LATENCY, QUEUE_TIME, TIMINGS};
+use super::*;
 use crate::meter::wire::json::Keys;
 
 pub static CHAT: Dialect = dialect(Api::OpenaiChat);
@@ -16,14 +15,14 @@ const fn dialect(api: Api) -> Dialect {
     }
 }
 
-// Keys are searched in order, so those of every chunk come first.
+// Keys are searched in order, so those of every event come first.
 const DOCUMENT: Shape<Field> = Object(&[
     ("id", Value(Id)),
     ("object", Value(Type)),
     ("model", Value(Model)),
     ("choices", List(Marker, &CHOICE)),
     ("usage", USAGE),
-    ("timings", llama_cpp::TIMINGS),
+    ("timings", TIMINGS),
     ("x_groq", Object(&[("usage", USAGE), ("error", ERROR)])),
     ("error", ERROR),
     ("code", Value(Code)),
@@ -144,7 +143,7 @@ fn finish_event(builder: &mut EventBuilder) {
     }
     builder.is_recognised |= builder.event.usage.get(Counter::Output).is_some()
         || &builder.type_name[..] == b"chat.completion.chunk";
-    // A whole completion looks like a chunk of a streamed one, but chunks seldom have counts.
+    // A whole completion looks like an event of a streamed one, but events seldom have counts.
     builder.is_unstreamed |=
         &builder.type_name[..] == b"text_completion" && builder.event.usage.output().is_some();
 

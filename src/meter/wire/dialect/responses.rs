@@ -1,8 +1,11 @@
-//! OpenAI Responses.
+//! OpenAI's Responses, with its compaction, and Realtime, which has the same events.
+//!
+//! A stream gives the same content up to four times, each time in a larger unit. Some servers leave
+//! out the smaller units, so the content counts wherever it first appears.
 
 use super::openai::{USAGE, VLLM_TIMES};
-use super::prelude::*;
-use crate::meter::wire::repeats::{Place, Unit};
+use super::*;
+use crate::meter::wire::event::Delta;
 
 pub static RESPONSES: Dialect = Dialect {
     stops_after_tools: true,
@@ -46,7 +49,7 @@ const DOCUMENT: Shape<Field> = Object(&[
     ("metrics", VLLM_TIMES),
 ]);
 
-pub const ITEM: Shape<Field> = Object(&[
+const ITEM: Shape<Field> = Object(&[
     ("type", Value(BlockType)),
     ("action", Raw(PendingWhole)),
     ("actions", Raw(PendingWhole)),
@@ -84,7 +87,7 @@ fn finish_event(builder: &mut EventBuilder) {
 }
 
 /// Closes a streamed event's choice, with only the content that no earlier event gave.
-pub fn close_with_new_content(builder: &mut EventBuilder) {
+fn close_with_new_content(builder: &mut EventBuilder) {
     match read_content(builder) {
         Some(unit) => {
             let place = Place { unit, item: builder.item_index };
@@ -133,7 +136,7 @@ fn read_content(builder: &mut EventBuilder) -> Option<Unit> {
 fn field_of(name: &[u8]) -> Option<Field> {
     match name {
         b"output_text" | b"refusal" | b"audio.transcript" => Some(Answer),
-        // These are Realtime's names, of which the last two are from its beta.
+        // Realtime's names, of which the last two are from its beta.
         b"output_audio_transcript" | b"audio_transcript" | b"text" => Some(Answer),
         b"reasoning_text" | b"reasoning_summary_text" | b"reasoning" => Some(Reasoning(0)),
         b"function_call_arguments"
@@ -144,5 +147,114 @@ fn field_of(name: &[u8]) -> Option<Field> {
         | b"apply_patch_call_operation_diff" => Some(Tool),
         b"audio" | b"output_audio" => Some(Media),
         _ => None,
+    }
+}
+
+pub static REALTIME: Dialect = Dialect {
+    stops_after_tools: true,
+    ..Dialect::new(Api::OpenaiRealtime, REALTIME_EVENT, finish_realtime)
+};
+
+const REALTIME_EVENT: Shape<Field> = Object(&[
+    ("type", Value(Type)),
+    ("delta", Text(Pending)),
+    ("output_index", Value(ItemIndex)),
+    ("text", Text(PendingWhole)),
+    ("transcript", Text(PendingWhole)),
+    ("arguments", Text(PendingWhole)),
+    ("part", PART),
+    ("item", ITEM),
+    (
+        "response",
+        Object(&[
+            ("status", Value(Finish)),
+            ("status_details", Object(&[("reason", Value(Finish)), ("error", ERROR)])),
+            ("usage", REALTIME_USAGE),
+        ]),
+    ),
+    // xAI and vLLM have the counts at the top.
+    ("usage", REALTIME_USAGE),
+    ("error", ERROR),
+    ("code", Value(Code)),
+]);
+
+const REALTIME_USAGE: Shape<Field> = Object(&[
+    ("input_tokens", count(Counter::Input)),
+    ("output_tokens", count(Counter::Output)),
+    ("input_token_details", Object(&[("cached_tokens", count(Counter::CachedInput))])),
+    ("output_token_details", Object(&[("reasoning_tokens", count(Counter::Reasoning))])),
+    ("prompt_tokens", count(Counter::Input)),
+    ("completion_tokens", count(Counter::Output)),
+]);
+
+fn finish_realtime(builder: &mut EventBuilder) {
+    builder.event.done = matches!(&builder.type_name[..], b"response.done" | b"transcription.done");
+    builder.is_recognised |= builder.event.done || builder.type_name.starts_with(b"response.");
+    builder.delta.finish = builder.delta.finish.filter(|_| builder.event.done);
+    close_with_new_content(builder);
+}
+
+pub static COMPACTION: Dialect = Dialect::new(Api::OpenaiCompaction, COMPACTED, finish_compaction);
+
+const COMPACTED: Shape<Field> = Object(&[
+    ("id", Value(Id)),
+    // It repeats the user's messages, and what the model wrote is encrypted.
+    ("output", Value(Marker)),
+    ("usage", USAGE),
+    ("error", ERROR),
+]);
+
+fn finish_compaction(builder: &mut EventBuilder) {
+    builder.is_unstreamed = true;
+}
+
+/// The unit in which an event gives its content.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Unit {
+    Delta,
+    /// The whole text, or all the arguments.
+    Whole,
+    Part,
+    Item,
+}
+
+/// Where in a stream some content was.
+#[derive(Clone, Copy, Debug)]
+struct Place {
+    unit: Unit,
+    /// The index of the output item, if the server gives one.
+    item: Option<u32>,
+}
+
+impl Place {
+    /// Whether content here is new, if the latest content of its kind was at `latest`.
+    fn is_new_after(self, latest: Self) -> bool {
+        match (self.item, latest.item) {
+            _ if self.unit == Unit::Delta => true,
+            (Some(item), Some(latest_item)) if item != latest_item => item > latest_item,
+            _ => self.unit == latest.unit,
+        }
+    }
+}
+
+/// Remembers where new content of each kind last was.
+#[derive(Debug, Default)]
+pub struct Repeats([Option<Place>; 4]);
+
+impl Repeats {
+    /// Removes from `delta` what earlier events have given.
+    fn remove_from(&mut self, delta: &mut Delta, place: Place) {
+        let texts =
+            [&mut delta.answer, &mut delta.reasoning, &mut delta.tool_name, &mut delta.tool];
+        for (latest, text) in self.0.iter_mut().zip(texts) {
+            if text.bytes() > 0 && latest.is_none_or(|latest| place.is_new_after(latest)) {
+                *latest = Some(place);
+            } else {
+                text.clear();
+            }
+        }
+        if delta.tool_name.bytes() == 0 {
+            delta.tool_names = 0;
+        }
     }
 }

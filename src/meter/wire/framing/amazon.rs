@@ -5,7 +5,7 @@ use base64::prelude::BASE64_STANDARD;
 
 use super::event_stream::Piece;
 use crate::meter::wire::documents::{Documents, Item};
-use crate::meter::wire::finish::Failure;
+use crate::meter::wire::event::Failure;
 use crate::meter::wire::json::{Parser, Shape, Value, Visitor};
 
 /// The header in which SageMaker names the framing inside its stream.
@@ -19,7 +19,7 @@ pub(super) struct Payloads {
     has_had_parts: bool,
     /// Whether an exception has come. Clients read nothing after it.
     has_failed: bool,
-    chunk: Chunk,
+    encoded: EncodedDocument,
 }
 
 /// What the current event's payload is.
@@ -31,7 +31,7 @@ enum Payload {
     /// which is also how Nova writes Converse's events into a chunk.
     Named,
     /// It is JSON with one document in base64.
-    Chunk,
+    Encoded,
     /// It is a piece of a body in another framing.
     Part,
 }
@@ -52,7 +52,7 @@ impl Payloads {
                 self.has_had_parts = true;
             }
             (Piece::Event(_), _) if self.has_had_parts => self.current = Payload::Ignored,
-            (Piece::Event(b"chunk"), _) => self.current = Payload::Chunk,
+            (Piece::Event(b"chunk"), _) => self.current = Payload::Encoded,
             (Piece::Event(name), _) => {
                 self.current = Payload::Named;
                 for bytes in [b"{\"", name, b"\":"] {
@@ -61,13 +61,13 @@ impl Payloads {
             }
             (Piece::Payload(bytes), Payload::Part) => return Some(bytes),
             (Piece::Payload(bytes), Payload::Named) => documents.feed(bytes),
-            (Piece::Payload(bytes), Payload::Chunk) => self.chunk.feed(bytes, documents),
+            (Piece::Payload(bytes), Payload::Encoded) => self.encoded.feed(bytes, documents),
             (Piece::End, Payload::Named) => {
                 documents.feed(b"}");
                 self.end_document(documents, emit);
             }
-            (Piece::End, Payload::Chunk) => {
-                self.chunk.end(documents);
+            (Piece::End, Payload::Encoded) => {
+                self.encoded.end(documents);
                 self.end_document(documents, emit);
             }
             (Piece::Payload(_) | Piece::End, _) => {}
@@ -81,7 +81,7 @@ impl Payloads {
 
     /// Ends the body. The document of a message that was cut short never reached the client.
     pub(super) fn finish(&self, documents: &mut Documents) {
-        if matches!(self.current, Payload::Named | Payload::Chunk) {
+        if matches!(self.current, Payload::Named | Payload::Encoded) {
             documents.discard();
         }
     }
@@ -93,20 +93,20 @@ impl Payloads {
 }
 
 /// Decodes the document in `{"bytes": BASE64}` as it arrives.
-struct Chunk {
+struct EncodedDocument {
     parser: Parser<()>,
     /// The text that is not decoded yet, which is less than a [`BLOCK`].
     encoded: Vec<u8>,
 }
 
-impl Default for Chunk {
+impl Default for EncodedDocument {
     fn default() -> Self {
         static SHAPE: Shape<()> = Shape::Object(&[("bytes", Shape::Text(()))]);
         Self { parser: Parser::new(&SHAPE), encoded: Vec::new() }
     }
 }
 
-impl Chunk {
+impl EncodedDocument {
     fn feed(&mut self, input: &[u8], documents: &mut Documents) {
         self.parser.push(input, &mut Base64 { encoded: &mut self.encoded, documents });
     }

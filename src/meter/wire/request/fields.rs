@@ -1,6 +1,6 @@
 //! Picks the strings and numbers at configured paths out of a request's body, as it passes.
 //!
-//! This is a JSON pass of its own, so that requests pay for it only where such paths are configured.
+//! A JSON pass of its own, so that requests pay for it only where such paths are configured.
 
 use std::sync::Arc;
 
@@ -10,14 +10,14 @@ use crate::meter::record::{MAX_RAW_NAME, name_from};
 use crate::meter::wire::json::{OTHER_KEYS, Parser, Shape, Value, Visitor};
 use crate::meter::wire::multipart::FieldPiece;
 
-/// This says where a wanted string is, and what to keep of it.
+/// Where a wanted value is, and what to keep of it.
 pub struct WantedField {
     /// The keys that lead to it, outermost first.
     pub path: Vec<String>,
     pub is_hashed: bool,
 }
 
-/// This is what was kept of a string.
+/// What was kept of a string.
 pub enum FieldValue {
     /// Its start, as a name.
     Text(String),

@@ -1,48 +1,47 @@
-//! Meters a request while it is open.
+//! Meters a request while it is open, and decides its outcome.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::answer::Answer;
-use super::ending::Ending;
-use super::observer::Observer;
-use super::text::{Keep, PromptCopy};
-use super::wait::Moment;
-use crate::base::budget::Budget;
-use crate::meter::record::{
+use super::ended::{Conclusion, Ended};
+use super::record::{
     Api, Cause, Count, Fault, Operation, Outcome, Phase, Progress, Purpose, ServerFacts,
     TokenSource, Verdict,
 };
-use crate::meter::slo::{Facts, Objectives, Overrun};
-use crate::meter::wire::{
+use super::slo::{Facts, Objectives, Overrun};
+use super::text::{Keep, PromptCopy};
+use super::wait::Moment;
+use super::wire::{
     DecoderBudgets, FieldValue, Headers, Item, Refusal, Request, RequestReader, ResponseReader,
     Route, ServerTimes, WantedField, usage_in_headers,
 };
+use crate::base::budget::Budget;
 
 /// Reads one request and its response as they pass, and measures them.
 ///
 /// Its methods are called in the order of the exchange, with moments that never go back.
 /// [`Meter::end`] is the last call.
 pub struct Meter {
-    pub(super) request: RequestReader,
-    pub(super) prompt: PromptCopy,
-    /// This is `None` until the class is chosen.
-    pub(super) criteria: Option<Criteria>,
-    pub(super) head: Option<ResponseHead>,
-    /// This is `None` before the head, after an error status, and once the body is unreadable.
-    pub(super) response: Option<ResponseReader>,
+    request: RequestReader,
+    prompt: PromptCopy,
+    /// `None` until the class is chosen.
+    criteria: Option<Criteria>,
+    head: Option<ResponseHead>,
+    /// `None` before the head, after an error status, and once the body is unreadable.
+    response: Option<ResponseReader>,
     refusal: Option<Refusal>,
-    pub(super) answer: Answer,
+    answer: Answer,
     /// The verdict, if `progress` has found one while the request was open.
-    pub(super) verdict: Option<Verdict>,
+    verdict: Option<Verdict>,
     /// What a verdict of `SlowTokens` rested on. It is kept even if the server exceeds the limit.
     judged_tpot_at_limit: Option<Duration>,
-    pub(super) ending: Option<(Ending, Moment)>,
+    ending: Option<(Ending, Moment)>,
     /// Whether an end marker completes the answer only after a finish reason.
-    pub(super) expects_finish_reason: bool,
-    /// This is false if the exchange ended before the request reached a connection.
-    pub(super) was_sent: bool,
-    pub(super) server: Option<Arc<ServerFacts>>,
+    expects_finish_reason: bool,
+    /// False if the exchange ended before the request reached a connection.
+    was_sent: bool,
+    server: Option<Arc<ServerFacts>>,
     response_decoders: Budget,
 }
 
@@ -54,19 +53,19 @@ pub enum Metered {
     Partly,
 }
 
-/// Holds what a request is judged by, which is fixed when its class is chosen.
+/// What a request is judged by, which is fixed when its class is chosen.
 #[derive(Clone, Copy)]
-pub(super) struct Criteria {
-    pub(super) objectives: Objectives,
-    pub(super) stream_expected: bool,
+struct Criteria {
+    objectives: Objectives,
+    stream_expected: bool,
 }
 
-/// Holds what the meter remembers of the response's head.
+/// What the meter remembers of the response's head.
 #[derive(Clone, Copy)]
-pub(super) struct ResponseHead {
-    pub(super) at: Duration,
-    pub(super) status: u16,
-    pub(super) streamed: bool,
+struct ResponseHead {
+    at: Duration,
+    status: u16,
+    streamed: bool,
 }
 
 impl Meter {
@@ -175,7 +174,7 @@ impl Meter {
     /// Ends the request's body, whole or not. `keep` says which text a tokenizer may need.
     pub fn request_end(&mut self, keep: Keep) {
         self.request.close();
-        self.prompt.keep = keep;
+        self.prompt.set_keep(keep);
         if keep == Keep::Nothing {
             self.prompt.release();
             self.answer.keep_no_text();
@@ -193,7 +192,7 @@ impl Meter {
     /// Classifies the request as a stream with these objectives if it has missed them by now, and
     /// says whether it has.
     ///
-    /// This is for an upstream that hangs without reading the body, from which the class would
+    /// It serves an upstream that hangs without reading the body, from which the class would
     /// otherwise be chosen.
     pub fn classify_if_overdue(&mut self, objectives: Objectives, now: Moment) -> bool {
         let criteria = Criteria { objectives, stream_expected: true };
@@ -254,7 +253,7 @@ impl Meter {
         let result = response
             .feed(bytes, &mut |item: Item<'_>| self.answer.read(at, item, request, observer));
         head.streamed = response.is_streamed();
-        if self.answer.dialect.is_some_and(|dialect| dialect.api == Api::Embeddings) {
+        if self.answer.dialect().is_some_and(|dialect| dialect.api == Api::Embeddings) {
             let classifies = response.has_labels();
             self.request.answered_as(if classifies {
                 Operation::Classify
@@ -265,7 +264,7 @@ impl Meter {
         if let Err(fault) = result {
             self.stop_reading(at, fault, observer);
         }
-        if self.prompt.keep == Keep::UnlessReported && self.answer.has_input_count() {
+        if self.prompt.keep() == Keep::UnlessReported && self.answer.choices().has_input_count() {
             self.prompt.release();
         }
     }
@@ -294,7 +293,7 @@ impl Meter {
             refusal.close();
         }
         if let Some(response) = &mut self.response {
-            let last_byte = self.answer.last_byte;
+            let last_byte = self.answer.last_byte();
             let request = self.request.request();
             response
                 .finish(&mut |item: Item<'_>| self.answer.read(last_byte, item, request, observer));
@@ -307,6 +306,44 @@ impl Meter {
                 self.answer.end_cleanly(last_byte, request);
             }
         }
+    }
+
+    /// The WebSocket's 101 stands for the response's head.
+    pub fn accept_on_socket(&mut self) {
+        let streamed = self.request().expects_stream();
+        self.head = Some(ResponseHead { at: Duration::ZERO, status: 101, streamed });
+    }
+
+    /// Names the model, unless the request has.
+    pub fn suggest_model(&mut self, model: &str) {
+        self.request.suggest_model(model);
+    }
+
+    pub fn response_item(&mut self, at: Moment, item: Item<'_>, observer: &mut impl Observer) {
+        self.answer.bytes_arrived(at);
+        self.answer.read(at, item, self.request.request(), observer);
+    }
+
+    /// Decides the outcome. A request that has no class yet is judged by `objectives`.
+    pub fn end(mut self, objectives: Objectives) -> Ended {
+        let criteria = self.criteria_or(objectives);
+        self.criteria = Some(criteria);
+        let (ending, at) = self.ending.unwrap_or((Ending::ClientLeft, self.answer.last_byte()));
+        let (outcome, cause) = self.outcome(ending);
+        if let Some(response) = &mut self.response {
+            response.close();
+        }
+        let conclusion = Conclusion {
+            outcome,
+            cause,
+            status: self.head.map(|head| head.status).or(ending.status()),
+            has_tokens: self.has_tokens(outcome),
+            objectives: criteria.objectives,
+            facts: self.facts(criteria, at, Some(outcome)),
+            verdict: self.verdict,
+            server: self.server.take(),
+        };
+        Ended::new(self, conclusion)
     }
 
     pub fn phase(&self) -> Phase {
@@ -371,12 +408,25 @@ impl Meter {
             .overrun(verdict, &self.facts(criteria, self.no_later_than_end(now), None))
     }
 
+    pub(super) fn answer(&self) -> &Answer {
+        &self.answer
+    }
+
+    pub(super) fn prompt(&self) -> &PromptCopy {
+        &self.prompt
+    }
+
+    /// Whether the response has shown itself to be a stream.
+    pub(super) fn is_stream(&self) -> bool {
+        self.head.is_some_and(|head| head.streamed)
+    }
+
     fn no_later_than_end(&self, now: Moment) -> Moment {
         self.ending.map_or(now, |(_, at)| at)
     }
 
     /// The criteria that are set, or else those of a class with these objectives.
-    pub(super) fn criteria_or(&self, objectives: Objectives) -> Criteria {
+    fn criteria_or(&self, objectives: Objectives) -> Criteria {
         let stream_expected = self.request().expects_stream();
         self.criteria.unwrap_or(Criteria { objectives, stream_expected })
     }
@@ -384,20 +434,102 @@ impl Meter {
     /// Whether the response is a stream. Until it shows otherwise, it is what was `expected`.
     fn is_streamed(&self, expected: bool) -> bool {
         // Some servers call their streams JSON, so only a document shows that it is none.
-        let is_undecided = self.answer.dialect.is_none() && self.answer.end().is_none();
-        self.head.is_some_and(|head| head.streamed) || (expected && is_undecided)
+        let is_undecided = self.answer.dialect().is_none() && self.answer.end().is_none();
+        self.is_stream() || (expected && is_undecided)
     }
 
     /// The failure that the response itself reports, which holds however the exchange ends.
-    pub(super) fn reported_failure(&self) -> Option<Cause> {
+    fn reported_failure(&self) -> Option<Cause> {
         match &self.refusal {
             Some(refusal) => Some(Cause::HttpStatus(refusal.status())),
             None => self.answer.failure(),
         }
     }
 
+    fn outcome(&self, ending: Ending) -> (Outcome, Option<Cause>) {
+        let answer = &self.answer;
+        let client_left =
+            if answer.outputs().is_some() { Outcome::Cancelled } else { Outcome::Abandoned };
+        let failed = |cause: Cause| (cause.outcome().unwrap_or(client_left), Some(cause));
+        if let Some(cause) = self.reported_failure() {
+            return failed(cause);
+        }
+        match (answer.unreadable(), ending) {
+            (Some(fault), Ending::Clean) => failed(Cause::Unreadable(fault)),
+            (None, _) if self.has_bare_end_marker() => failed(Cause::EndedEarly),
+            (None, _) if answer.is_finished() => (Outcome::Completed, None),
+            // For an API without a terminal event, a clean end completes the answer, unless
+            // its last events could not be read.
+            (None, Ending::Clean) => match (answer.skipped(), answer.dialect()) {
+                (None, Some(dialect)) if dialect.ends_with_body => (Outcome::Completed, None),
+                (Some(fault), Some(dialect)) if dialect.ends_with_body => {
+                    failed(Cause::Unreadable(fault))
+                }
+                _ => failed(Cause::EndedEarly),
+            },
+            (_, Ending::ClientLeft) => (client_left, None),
+            // The tap can answer 400 only while the upstream has not answered.
+            (_, Ending::Failed(Cause::UploadBroken)) if self.head.is_some() => {
+                (client_left, Some(Cause::UploadBroken))
+            }
+            (_, Ending::Failed(cause)) if self.head.is_none() && ending.status() == Some(400) => {
+                (Outcome::ClientError, Some(cause))
+            }
+            (_, Ending::Failed(cause)) => failed(cause),
+        }
+    }
+
+    /// Whether the answer's end was marked although the answer had not reached it. Gateways add a
+    /// marker to a stream that broke off, and some servers to a request that they aborted.
+    fn has_bare_end_marker(&self) -> bool {
+        let answer = &self.answer;
+        let needs_finish_reason = match answer.dialect() {
+            Some(dialect) => dialect.needs_finish_reason,
+            None => self.request().operation().generates(),
+        };
+        if !answer.is_terminated() || !needs_finish_reason || self.is_acknowledged() {
+            return false;
+        }
+        if !self.has_finish_reason() {
+            // A whole answer may have spent its tokens on reasoning that it does not show.
+            let is_whole = self.response.as_ref().is_some_and(|it| !it.is_streamed());
+            let has_output =
+                answer.outputs().is_some() || (is_whole && answer.output(false).tokens > 0);
+            return self.expects_finish_reason || !has_output;
+        }
+        // Some gateways spread one choice over several indexes, and finish only one of them.
+        self.expects_finish_reason
+            && self.request().choices() > 1
+            && answer.choices().lack_a_finish_reason()
+    }
+
+    /// Whether the whole response says only that the request will run in the background.
+    fn is_acknowledged(&self) -> bool {
+        self.purpose() == Some(Purpose::Background) && self.head.is_some_and(|it| !it.streamed)
+    }
+
+    /// Whether an error in the body came in place of any output and any count.
+    fn was_refused_in_body(&self) -> bool {
+        self.answer.failure().is_some_and(|cause| cause != Cause::BrokenOff)
+            && self.answer.outputs().is_none()
+            && !self.answer.choices().has_usage()
+    }
+
+    /// Whether the record has token counts. It has if the server accepted the request, or may
+    /// have, and the response was readable.
+    fn has_tokens(&self, outcome: Outcome) -> bool {
+        let was_accepted = match self.head {
+            Some(_) => self.is_accepted() && !self.was_refused_in_body() && !self.is_acknowledged(),
+            None if !self.was_sent || self.request.is_cut_short() => false,
+            None => {
+                !matches!(outcome, Outcome::Unreachable | Outcome::Rejected | Outcome::ClientError)
+            }
+        };
+        was_accepted && outcome != Outcome::Unreadable && self.answer.unreadable().is_none()
+    }
+
     /// What the request is for, as far as the server has gone along with that.
-    pub(super) fn purpose(&self) -> Option<Purpose> {
+    fn purpose(&self) -> Option<Purpose> {
         let answer = &self.answer;
         let is_whole = self.head.is_some_and(|head| !head.streamed);
         match self.request().purpose() {
@@ -405,7 +537,7 @@ impl Meter {
             Some(Purpose::Background) if is_whole && self.has_finish_reason() => None,
             // A verdict stands, even if the server says afterwards that it compacts.
             _ if self.verdict == Some(Verdict::SlowStart) => None,
-            None => answer.opens_with_compaction().then_some(Purpose::Compaction),
+            None => answer.choices().opens_with_compaction().then_some(Purpose::Compaction),
             asked => asked,
         }
     }
@@ -425,12 +557,14 @@ impl Meter {
     }
 
     fn tpot_at_limit(&self) -> Option<Duration> {
-        let now = self.token_limit().and_then(|limit| self.answer.tpot_at_limit(limit));
+        let now = self
+            .token_limit()
+            .and_then(|limit| self.answer.choices().tpot_at_limit(limit, self.answer.output(true)));
         now.max(self.judged_tpot_at_limit)
     }
 
     /// Collects the facts for a verdict, except those that need the final token counts.
-    pub(super) fn facts(&self, criteria: Criteria, now: Moment, outcome: Option<Outcome>) -> Facts {
+    fn facts(&self, criteria: Criteria, now: Moment, outcome: Option<Outcome>) -> Facts {
         let request = self.request();
         let until = self.answer.end().unwrap_or(now);
         let streamed = self.is_streamed(criteria.stream_expected);
@@ -472,10 +606,37 @@ impl Meter {
                 Some(0)
             },
             output_tokens: None,
-            is_uncounted: !request.operation().is_countable() && !self.answer.has_usage(),
+            is_uncounted: !request.operation().is_countable() && !self.answer.choices().has_usage(),
         }
     }
 }
 
 /// How long a verdict waits for the body of an error that may hold another status.
 const REFUSAL_WAIT: Duration = Duration::from_secs(1);
+
+/// How an exchange ended, as the transport saw it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// The response's body reached its end.
+    Clean,
+    ClientLeft,
+    Failed(Cause),
+}
+
+impl Ending {
+    /// The status with which the tap itself answers, if the upstream has not.
+    pub fn status(self) -> Option<u16> {
+        match self {
+            // A client that is stuck is dropped without an answer.
+            Self::Clean | Self::ClientLeft | Self::Failed(Cause::ClientTimeout) => None,
+            Self::Failed(cause) => Some(cause.status()),
+        }
+    }
+}
+
+/// Receives gaps and faults as they occur, so that the meter need not store them.
+pub trait Observer {
+    /// Takes the time between two outputs of one choice.
+    fn gap(&mut self, gap: Duration);
+    fn fault(&mut self, fault: Fault);
+}
