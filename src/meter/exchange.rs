@@ -129,13 +129,13 @@ impl Meter {
     }
 
     /// Whether the server has given a finish reason for any choice.
-    pub fn has_finish_reason(&self) -> bool {
+    pub(super) fn has_finish_reason(&self) -> bool {
         self.answer.finish_reason().is_some()
     }
 
     /// Notes that this server is known to give finish reasons, so that an answer without one was
     /// cut, whatever marks its end.
-    pub fn expect_finish_reason(&mut self) {
+    pub(super) fn expect_finish_reason(&mut self) {
         self.expects_finish_reason = true;
     }
 

@@ -3,9 +3,6 @@
 use super::{Fault, Outcome};
 
 /// The reason why a request did not complete.
-///
-/// Every released spelling of a reason is here: the request log's `error`, and the status, code
-/// and message with which the tap answers when the upstream has not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(test, derive(strum::EnumIter))]
 pub enum Cause {
@@ -103,16 +100,7 @@ impl Cause {
         self.answer().1
     }
 
-    /// The code in the tap's own answer. Two were released with another spelling than the log's.
-    pub fn code(self) -> &'static str {
-        match self {
-            Self::Overloaded => "overloaded",
-            Self::ShuttingDown => "shutting_down",
-            _ => self.log_word(),
-        }
-    }
-
-    /// The request log's `error`.
+    /// The request log's `error`, and the code in the tap's own answer.
     pub fn log_word(self) -> &'static str {
         match self {
             Self::BadRequest => "bad_request",

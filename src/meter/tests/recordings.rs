@@ -35,6 +35,7 @@ struct Truth {
 }
 
 impl Recording {
+    #[expect(clippy::disallowed_methods, reason = "the recordings are files")]
     pub(super) fn all() -> Vec<(String, Self)> {
         let folder = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/recordings"));
         let mut paths: Vec<_> = folder.unwrap().map(|entry| entry.unwrap().path()).collect();

@@ -164,6 +164,7 @@ mod tests {
         (payload, false)
     }
 
+    #[expect(clippy::disallowed_methods, reason = "hyper needs a task for its connection")]
     async fn read_with_hyper(body: &[u8]) -> (Vec<u8>, bool) {
         let (near, mut far) = duplex(1 << 20);
         let (mut sender, connection) =

@@ -197,7 +197,7 @@ static ROWS: &[Row] = &[
 const LOOK_ALIKES: [&str; 2] = ["/token/encode", "/tokenizer/encode"];
 
 /// Only the configuration gives this API a path.
-pub(super) static OPAQUE: Row = row("", Operation::Other, OnRequest, &[Opaque]);
+static OPAQUE: Row = row("", Operation::Other, OnRequest, &[Opaque]);
 
 /// The id of a profile or of provisioned throughput does not name its model.
 const BEDROCK_BY_BODY: &[(Operation, Apis)] = &[

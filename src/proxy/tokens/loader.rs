@@ -19,6 +19,7 @@ pub struct TokenizerCache {
     by_hash: HashMap<u64, Weak<Tokenizer>>,
     /// What came of the files that servers have named, by their stamp. `None` marks unusable ones.
     by_stamp: HashMap<u64, Option<Weak<Tokenizer>>>,
+    max_named_bytes: Option<u64>,
 }
 
 impl TokenizerCache {
@@ -31,9 +32,14 @@ impl TokenizerCache {
         self.find_or_load(&path, true).map_err(|error| error.to_string())
     }
 
+    /// Limits the size of the `tokenizer.json` that [`Self::load_named`] reads.
+    pub fn limit_named(&mut self, max_bytes: u64) {
+        self.max_named_bytes = Some(max_bytes);
+    }
+
     /// Loads the tokenizer that a server names, by an absolute path or by a model's id. Files that
     /// have not changed are not read again, so it can be called often.
-    fn load_named(
+    pub fn load_named(
         &mut self,
         name: &str,
         revision: Option<&str>,
@@ -46,6 +52,10 @@ impl TokenizerCache {
             Some(None) => return Err(LoadError::Unusable(format!("{name} is still unusable"))),
             Some(Some(known)) if let Some(tokenizer) = known.upgrade() => return Ok(tokenizer),
             _ => {}
+        }
+        let bytes = fs::metadata(&path).map_or(0, |file| file.len());
+        if self.max_named_bytes.is_some_and(|max| bytes > max) {
+            return Err(LoadError::TooLarge);
         }
         let loaded = self.find_or_load(&path, with_template);
         if let Ok(_) | Err(LoadError::Unusable(_)) = loaded {
@@ -185,6 +195,8 @@ pub enum LoadError {
     Unreadable(String),
     #[error("{0}")]
     Unusable(String),
+    #[error("loading the tokenizer would take more memory than the tap may use")]
+    TooLarge,
 }
 
 const COMPANIONS: [&str; 5] = [
