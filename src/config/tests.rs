@@ -704,6 +704,8 @@ fn the_reference_has_every_key_and_no_other() {
                 .strip_prefix("`[")
                 .map(|name| format!("{}.", name.trim_matches(['[', ']', '`'])));
             table = named.or((heading == "Top level").then(String::new));
+        } else if line.starts_with("### ") {
+            table = None;
         } else if let (Some(table), Some(row)) = (&table, line.strip_prefix("| `")) {
             documented.insert(format!("{table}{}", row.split('`').next().unwrap()));
         }

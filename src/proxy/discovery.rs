@@ -3,6 +3,7 @@
 //! It runs beside the admin port. Traffic only reads what is [`Known`], and never waits for it.
 
 mod advice;
+mod memory;
 mod survey;
 
 use std::sync::{Arc, Mutex, PoisonError};
@@ -59,7 +60,7 @@ impl Discovery {
                 old.name == new.name && old.origin.value == new.origin.value
             };
             if let Some(old) = running.servers().iter().find(is_same).map(|old| old.known()) {
-                new.learn(old.revealed.clone(), old.loading());
+                new.learn(old.revealed.clone(), old.loaded());
             }
         }
     }
@@ -109,7 +110,7 @@ pub struct Server {
 impl Server {
     /// Starts with the facts that are configured.
     pub fn new(endpoint: Arc<Endpoint>) -> Arc<Self> {
-        let known = Known::new(endpoint.config.declared(), Revealed::default(), Loading::NotTried);
+        let known = Known::new(endpoint.config.declared(), Revealed::default(), None);
         Arc::new(Self { endpoint, known: ArcSwap::from_pointee(known), unreachable: Notify::new() })
     }
 
@@ -123,8 +124,8 @@ impl Server {
         self.unreachable.notify_one();
     }
 
-    fn learn(&self, revealed: Revealed, loading: Loading) {
-        self.known.store(Known::new(self.endpoint.config.declared(), revealed, loading).into());
+    fn learn(&self, revealed: Revealed, loaded: Option<Loaded>) {
+        self.known.store(Known::new(self.endpoint.config.declared(), revealed, loaded).into());
     }
 }
 
@@ -140,41 +141,30 @@ pub struct Known {
 }
 
 impl Known {
-    fn new(declared: ServerFacts, revealed: Revealed, loading: Loading) -> Self {
+    fn new(declared: ServerFacts, revealed: Revealed, loaded: Option<Loaded>) -> Self {
         let facts = ServerFacts {
             engine: declared.engine.or(revealed.engine.map(|it| <&str>::from(it).into())),
             engine_version: declared.engine_version.or(revealed.version.clone()),
             slots: declared.slots.or(revealed.slots.map(u64::from)),
             kv_tokens: declared.kv_tokens.or(revealed.kv_tokens.map(u64::from)),
         };
-        let (tokenizer, failure) = match loading {
-            Loading::NotTried => (None, None),
-            Loading::Loaded(tokenizer) => (Some(tokenizer), None),
-            Loading::Failed(failure) => (None, Some(failure)),
-        };
-        Self { facts: facts.into(), tokenizer, failure, revealed }
+        let failure = loaded.as_ref().and_then(|it| it.as_ref().err().copied());
+        Self { facts: facts.into(), tokenizer: loaded.and_then(Result::ok), failure, revealed }
     }
 
-    fn loading(&self) -> Loading {
-        match (&self.tokenizer, self.failure) {
-            (Some(tokenizer), _) => Loading::Loaded(tokenizer.clone()),
-            (None, Some(failure)) => Loading::Failed(failure),
-            (None, None) => Loading::NotTried,
-        }
+    fn loaded(&self) -> Option<Loaded> {
+        self.tokenizer.clone().map(Ok).or(self.failure.map(Err))
     }
 }
 
 /// What became of the tokenizer that a server named.
-enum Loading {
-    NotTried,
-    Loaded(Arc<Tokenizer>),
-    Failed(LoadFailure),
-}
+type Loaded = Result<Arc<Tokenizer>, LoadFailure>;
 
 /// It has none of the loader's words, which may quote a file, and a server can name any file.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum LoadFailure {
     NotFound,
+    TooLarge,
     Unusable,
 }
 
@@ -227,13 +217,11 @@ impl Inquiry {
         };
         // The facts do not wait for the tokenizer, which can take seconds to load.
         let name = revealed.tokenizer.clone().filter(|_| self.needs_tokenizer);
-        let loading =
-            if name == before.revealed.tokenizer { before.loading() } else { Loading::NotTried };
-        self.server.learn(revealed.clone(), loading);
+        let loaded = before.loaded().filter(|_| name == before.revealed.tokenizer);
+        self.server.learn(revealed.clone(), loaded);
         self.show_facts();
         if let Some(name) = name {
-            let loading = self.load(name).await;
-            self.server.learn(revealed, loading);
+            self.server.learn(revealed, Some(self.load(name).await));
         }
         let summary = self.server.known().summary();
         if summary != before.summary() {
@@ -243,16 +231,18 @@ impl Inquiry {
     }
 
     /// Files that have not changed are not read again.
-    async fn load(&self, name: TokenizerName) -> Loading {
+    async fn load(&self, name: TokenizerName) -> Loaded {
         let shared = self.shared.clone();
         let load = move || {
             let mut cache = shared.tokenizers.lock().unwrap_or_else(PoisonError::into_inner);
+            cache.limit_named(memory::largest_tokenizer());
             cache.load_named(&name.source, name.revision.as_deref(), name.uses_its_template)
         };
         match spawn_blocking(|| queue::in_background(load)).await {
-            Ok(Ok(tokenizer)) => Loading::Loaded(tokenizer),
-            Ok(Err(LoadError::NotFound(_))) => Loading::Failed(LoadFailure::NotFound),
-            _ => Loading::Failed(LoadFailure::Unusable),
+            Ok(Ok(tokenizer)) => Ok(tokenizer),
+            Ok(Err(LoadError::NotFound(_))) => Err(LoadFailure::NotFound),
+            Ok(Err(LoadError::TooLarge)) => Err(LoadFailure::TooLarge),
+            _ => Err(LoadFailure::Unusable),
         }
     }
 

@@ -31,6 +31,9 @@ impl Known {
                     (None, Some(LoadFailure::NotFound)) => {
                         Some("let the tap read the model's folder, or give it --tokenizer")
                     }
+                    (None, Some(LoadFailure::TooLarge)) => {
+                        Some("raise the tap's memory limit, so that it can load the tokenizer")
+                    }
                     (None, _) => Some("give the tap --tokenizer"),
                 };
                 let by_server = match self.usage_flag() {
@@ -129,6 +132,7 @@ impl Known {
             (Some(_), _) => "without the server's chat template",
             (None, Some(LoadFailure::NotFound)) => "not found on this host",
             (None, Some(LoadFailure::Unusable)) => "cannot be loaded; --tokenizer with it says why",
+            (None, Some(LoadFailure::TooLarge)) => "too large for the tap's memory limit",
             (None, None) => return None,
         };
         Some(format!("{} ({state})", text::printable(&self.revealed.tokenizer.as_ref()?.source)))
