@@ -18,7 +18,6 @@ use clap_complete::Shell;
 use tracing::level_filters::LevelFilter;
 
 use crate::base::diagnostics::{self, Diagnostics, LogFormat};
-use crate::view;
 
 /// A transparent metering proxy for LLM inference servers.
 ///
@@ -49,9 +48,9 @@ enum Command {
     /// Watch the proxy meter a simulated server under rising load; needs no model or GPU
     Demo(Box<demo::DemoArgs>),
     /// Statistics, capacity and cost from request logs
-    Report(Box<view::report::ReportArgs>),
-    /// Whether a server became slower, at equal load and lengths, from request logs
-    Compare(Box<view::report::CompareArgs>),
+    Report(Box<report::ReportArgs>),
+    /// Whether a release or a replica is slower or worse, from request logs
+    Compare(Box<compare::CompareArgs>),
     /// The error budget of each class, customer and day, from request logs
     Budget(Box<budget::BudgetArgs>),
     /// Print a completion script for a shell
@@ -89,8 +88,8 @@ fn dispatch(cli: Cli) -> Result<ExitCode, String> {
             let _diagnostics = Diagnostics::start(LevelFilter::WARN).map_err(run::cannot_start)?;
             demo::run(*args)?;
         }
-        Some(Command::Report(args)) => view::report::run(*args)?,
-        Some(Command::Compare(args)) => return view::report::compare(*args),
+        Some(Command::Report(args)) => report::run(*args)?,
+        Some(Command::Compare(args)) => return compare::run(*args),
         Some(Command::Budget(args)) => budget::run(*args)?,
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();
