@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::num::NonZeroU64;
 
 use super::messages::{KeyValue, Resource, Span, SpanStatus, Value};
-use crate::meter::record::{Api, Cause, Operation, Record, Seconds, Verdict};
+use crate::meter::record::{Api, Cause, Operation, Record, Seconds, TokenSource};
 
 /// Where a request's span stands in its trace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SpanOrigin {
     /// The tap has started the trace.
     Root,
-    /// This is the id of the client's span.
+    /// The id of the client's span.
     ChildOf(NonZeroU64),
 }
 
@@ -47,13 +47,16 @@ pub(super) fn span(record: &Record, origin: SpanOrigin) -> Span {
         start_time_unix_nano: start,
         end_time_unix_nano: start.saturating_add(record.elapsed_seconds.0.as_nanos() as u64),
         attributes: attributes(record),
-        status: (record.verdict == Verdict::Failed).then_some(SpanStatus::ERROR),
+        status: record.outcome.is_failure().then_some(SpanStatus::ERROR),
         flags: Span::FLAG_SAMPLED | Span::FLAG_HAS_IS_REMOTE | remote_flag,
     }
 }
 
 /// What the conventions have no name for keeps its name in the request log, after `tokentap.`.
 fn attributes(record: &Record) -> Vec<KeyValue> {
+    // Tools bill by `gen_ai.usage`, so a guess stays out of it.
+    let input = |tokens| unless_estimated(tokens, record.input_tokens_source);
+    let output = |tokens| unless_estimated(tokens, record.output_tokens_source);
     let all = [
         ("gen_ai.operation.name", Some(text(operation(record)))),
         ("gen_ai.provider.name", Some(text(provider(record)))),
@@ -63,12 +66,12 @@ fn attributes(record: &Record) -> Vec<KeyValue> {
         ("gen_ai.request.choice.count", record.choices.filter(|&n| n > 1).map(count)),
         ("gen_ai.response.finish_reasons", record.finish_reason.map(word).map(Value::array_of)),
         ("gen_ai.response.time_to_first_chunk", record.ttft_seconds.map(seconds)),
-        ("gen_ai.usage.input_tokens", record.input_tokens.map(count)),
-        ("gen_ai.usage.cache_read.input_tokens", record.cached_input_tokens.map(count)),
-        ("gen_ai.usage.output_tokens", record.output_tokens.map(count)),
-        ("gen_ai.usage.reasoning.output_tokens", record.reasoning_tokens.map(count)),
+        ("gen_ai.usage.input_tokens", input(record.input_tokens)),
+        ("gen_ai.usage.cache_read.input_tokens", input(record.cached_input_tokens)),
+        ("gen_ai.usage.output_tokens", output(record.output_tokens)),
+        ("gen_ai.usage.reasoning.output_tokens", output(record.reasoning_tokens)),
         ("http.response.status_code", record.status.map(u64::from).map(count)),
-        ("error.type", (record.verdict == Verdict::Failed).then(|| error_type(record))),
+        ("error.type", record.outcome.is_failure().then(|| error_type(record))),
         ("tokentap.verdict", Some(word(record.verdict))),
         ("tokentap.outcome", Some(word(record.outcome))),
         ("tokentap.error", record.error.as_deref().map(text)),
@@ -77,6 +80,8 @@ fn attributes(record: &Record) -> Vec<KeyValue> {
         ("tokentap.slo", record.slo.as_deref().map(text)),
         ("tokentap.request_id", record.request_id.as_deref().map(text)),
         ("tokentap.upstream_request_id", record.upstream_request_id.as_deref().map(text)),
+        ("tokentap.input_tokens", record.input_tokens.map(count)),
+        ("tokentap.output_tokens", record.output_tokens.map(count)),
         ("tokentap.input_tokens_source", record.input_tokens_source.map(word)),
         ("tokentap.output_tokens_source", record.output_tokens_source.map(word)),
         ("tokentap.in_flight_at_start", record.in_flight_at_start.map(count)),
@@ -104,6 +109,10 @@ fn attributes(record: &Record) -> Vec<KeyValue> {
     attributes
 }
 
+fn unless_estimated(tokens: Option<u64>, source: Option<TokenSource>) -> Option<Value> {
+    tokens.filter(|_| source != Some(TokenSource::Estimate)).map(count)
+}
+
 fn operation(record: &Record) -> &'static str {
     match record.operation.unwrap_or(Operation::Other) {
         Operation::Chat if api(record) == Some(Api::Gemini) => "generate_content",
@@ -117,7 +126,7 @@ fn operation(record: &Record) -> &'static str {
 fn provider(record: &Record) -> &str {
     match api(record) {
         Some(Api::AnthropicMessages) => "anthropic",
-        Some(Api::Gemini) => "gcp.gen_ai",
+        Some(Api::Gemini | Api::GeminiInteractions) => "gcp.gen_ai",
         Some(Api::BedrockConverse | Api::BedrockInvoke) => "aws.bedrock",
         Some(Api::CohereChat) => "cohere",
         Some(api) if api.log_word().starts_with("openai_") => "openai",
@@ -196,18 +205,34 @@ mod tests {
     }
 
     #[test]
-    fn only_the_verdict_failed_is_an_error() {
-        for (verdict, error, expected) in [
-            ("failed", "http_status", Some("502")),
-            ("failed", "connect_failed", Some("connect_failed")),
-            ("slow_start", "head_timeout", None),
-            ("excluded", "http_status", None),
+    fn a_span_is_an_error_by_its_outcome_whatever_it_missed_first() {
+        for (outcome, verdict, error, expected) in [
+            ("upstream_error", "failed", "http_status", Some("502")),
+            ("upstream_error", "slow_start", "http_status", Some("502")),
+            ("timeout", "slow_start", "head_timeout", Some("head_timeout")),
+            ("abandoned", "slow_start", "client_left", None),
+            ("client_error", "excluded", "http_status", None),
         ] {
-            let span = span_of(json!({"verdict": verdict, "error": error, "status": 502}));
+            let span = span_of(
+                json!({"outcome": outcome, "verdict": verdict, "error": error, "status": 502}),
+            );
             let found = span.attributes.iter().find(|pair| pair.key == "error.type");
             assert_eq!(found, expected.map(|it| KeyValue::new("error.type", text(it))).as_ref());
             assert_eq!(span.status.is_some(), expected.is_some());
             assert!(has(&span, "tokentap.error", error));
         }
+    }
+
+    #[test]
+    fn an_estimate_is_not_given_as_usage() {
+        let span = span_of(json!({
+            "input_tokens": 5, "input_tokens_source": "usage",
+            "output_tokens": 7, "reasoning_tokens": 2, "output_tokens_source": "estimate",
+        }));
+        let keys = span.attributes.iter().map(|pair| pair.key.as_ref());
+        assert_eq!(
+            keys.filter(|key: &&str| key.ends_with("_tokens")).collect::<Vec<_>>(),
+            ["gen_ai.usage.input_tokens", "tokentap.input_tokens", "tokentap.output_tokens"]
+        );
     }
 }
