@@ -9,7 +9,7 @@ scrape_configs:
   - job_name: tokentap
     static_configs:
       - targets: ["127.0.0.1:8401"]
-  # The server's own metrics, for the engine's row of the overview. Keep them out of the taps' job.
+  # The server's own metrics, for the engine's row of the overview.
   - job_name: engine
     static_configs:
       - targets: ["127.0.0.1:8000"]

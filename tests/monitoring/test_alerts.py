@@ -11,6 +11,7 @@ from project import ALERTS, CONFIG, ROOT, RULES, run
 FAST, SLOWLY = "BudgetBurningFast", "BudgetBurningSlowly"
 HUNG, QUEUE, ESTIMATED = "UpstreamHung", "QueueGrowing", "CountsEstimated"
 INCOMPLETE, UNROUTED = "NothingCompletes", "RequestsUnrouted"
+FAILING, WORSE = "ReplicaFailing", "ReplicaWorse"
 
 
 def gauge(*spans):
@@ -90,6 +91,17 @@ def outcomes(*spans, outcome="client_error", upstream="llama"):
     return series
 
 
+def model(name, *spans):
+    """As `outcomes`, for a model that has its label."""
+    return {re.sub(r'model="\w+"', f'model="{name}"', k): v for k, v in outcomes(*spans).items()}
+
+
+def incident(cause, *spans, tenant=""):
+    """Spans are (samples, 1 or None)."""
+    culprit = f'culprit_label="{tenant and "tenant"}",culprit_value="{tenant}"'
+    return {f'incident_info{{upstream="llama",cause="{cause}",{culprit}': gauge(*spans)}
+
+
 def routes(*spans):
     """Spans are (samples, routed for each, unrouted for each)."""
     return {
@@ -98,13 +110,9 @@ def routes(*spans):
     }
 
 
-def forecast(*spans, bounds=("low", "estimate", "high")):
+def forecast(*spans):
     """Spans are (samples, utilization)."""
-    used = gauge(*spans)
-    known = [None if value is None else 10 for value in used]
-    name = 'capacity_forecast_requests_per_second{upstream="llama"'
-    series = {f'{name},bound="{bound}"': known for bound in bounds}
-    return series | {'utilization_ratio{upstream="llama"': used}
+    return {'utilization_ratio{upstream="llama"': gauge(*spans)}
 
 
 def healthy(samples):
@@ -168,8 +176,31 @@ DAYS = {
         fleet(12, lambda: verdicts(0.99, (10, 0, 0), (1, 0, 1), (4, 0, 0))),
         [FAST],
     ),
-    "one bad tap of ten": (
-        fleet(9, lambda: healthy(70)) | tap("bad", verdicts(0.99, (60, 600, 0), (10, 480, 120))),
+    **{
+        f"one replica of 40 misses {share}% for {minutes} minutes at a target of {target}": (
+            tap("the other 39", verdicts(target, (40 + minutes, 39 * 100, 4)))
+            | tap("bad", verdicts(target, (40, 100, 0), (minutes, 100 - share, share))),
+            firing,
+        )
+        for share, minutes, target, firing in [
+            (100, 10, 0.99, [FAILING]),
+            (100, 10, 0.9, [FAILING]),
+            (20, 10, 0.99, []),
+            (20, 25, 0.99, [WORSE]),
+            (2, 60, 0.99, []),
+        ]
+    },
+    **{
+        f"{minutes} minutes after a replica's restart": (
+            tap("others", verdicts(0.99, (44 + minutes, 3900, 0)))
+            | tap("bad", verdicts(0.99, (40, 100, 0), (4, 0, 100), (minutes, 100, 0))),
+            [],
+        )
+        for minutes in (2, 4, 20)
+    },
+    "a failing replica was taken away": (
+        tap("others", verdicts(0.99, (40, 9000, 0)))
+        | tap("bad", verdicts(0.99, (10, 100, 0), (20, 0, 100))),
         [],
     ),
     **{
@@ -289,12 +320,44 @@ DAYS = {
     "a renamed model, mended": (tap("a", outcomes((10, 0, 600), (1, 600, 0))), []),
     "a frozen server whose one client gives up after 10 s": (
         tap("a", outcomes((20, 6, 0), (10, 0, 6), outcome="abandoned")),
+        [INCOMPLETE, HUNG],
+    ),
+    **{
+        f"a hang at {rate} requests a minute, which end as {outcome}": (
+            tap("a", outcomes((20, rate, 0), (9, 0, rate), outcome=outcome)),
+            [HUNG],
+        )
+        for rate, outcome in [(3, "abandoned"), (3, "timeout"), (1, "cancelled")]
+    },
+    **{
+        f"{minutes} minutes after some clients left at once on a quiet night": (
+            tap("a", outcomes((20, 0, 0), (1, 0, 9), (minutes, 0, 0), outcome="abandoned")),
+            [],
+        )
+        for minutes in (3, 5)
+    },
+    "clients leave streams that flow": (
+        tap("a", outcomes((20, 0, 3), outcome="cancelled"), queue(gauge((20, 1)))),
+        [],
+    ),
+    "one of two models fails": (
+        fleet(2, lambda: model("small", (20, 300, 0)) | model("large", (10, 60, 0), (10, 0, 60))),
         [INCOMPLETE],
+    ),
+    "one of two models fails on one replica": (
+        fleet(2, lambda: model("small", (20, 300, 0)) | model("large", (20, 60, 0)))
+        | tap("bad", model("small", (20, 300, 0)), model("large", (10, 60, 0), (10, 0, 60))),
+        [INCOMPLETE],
+    ),
+    "the only model fails": (tap("a", model("m", (10, 60, 0), (10, 0, 60))), [INCOMPLETE]),
+    "a few mistakes with a quiet model": (
+        tap("a", model("small", (20, 300, 0)), model("large", (20, 0, 3))),
+        [],
     ),
     "one frozen replica of four": (
         fleet(3, lambda: outcomes((10, 30, 0)))
         | tap("bad", outcomes((10, 0, 30), outcome="abandoned")),
-        [INCOMPLETE],
+        [INCOMPLETE, HUNG],
     ),
     "many mistakes among good traffic": (tap("a", outcomes((30, 100, 900))), []),
     "a few mistakes on a quiet night": (tap("a", outcomes((20, 600, 0), (60, 0, 3))), []),
@@ -314,10 +377,6 @@ DAYS = {
     "a peak near the forecast": (tap("a", forecast((30, 0.5), (15, 0.9))), ["NearCapacity"]),
     "a peak well below the forecast": (tap("a", forecast((30, 0.5), (60, 0.8))), []),
     "a spike above the forecast": (tap("a", forecast((30, None), (5, 1.5), (5, 0.5))), []),
-    "a forecast without the server's limits": (
-        tap("a", forecast((60, 1), bounds=("low", "high"))),
-        [],
-    ),
     "one busy replica in a fleet with room": (
         fleet(3, lambda: forecast((30, 0.5))) | tap("busy", forecast((30, 1))),
         [],
@@ -350,6 +409,20 @@ DAYS = {
         tap("a", healthy(20), job="pods")
         | {'up{namespace="prod",job="pods",instance="database"}': gauge((20, 0))},
         [],
+    ),
+    "an engine is down in a namespace called tokentap": (
+        tap("a", healthy(20), namespace="tokentap", job="tokentap/tokentap")
+        | {'up{namespace="tokentap",job="tokentap/vllm",instance="a:8000"}': gauge((20, 0))},
+        [],
+    ),
+    "the only tap is down beside another program, in a job called tokentap": (
+        tap("a", up=gauge((10, 1), (10, 0)))
+        | {'up{namespace="prod",job="tokentap",instance="engine"}': gauge((20, 1))},
+        ["AllDown"],
+    ),
+    "a tap in a job of any name never came up": (
+        {'up{job="prod/tokentap-eu",container="tokentap",instance="a"}': gauge((5, 0))},
+        ["AllDown"],
     ),
     "a tap is scaled away": (tap("a", up=gauge((10, 1), (30, None))) | tap("b", healthy(40)), []),
     "every tap is gone": (tap("a", up=gauge((10, 1), (30, None))), ["Absent"]),
@@ -408,16 +481,9 @@ WEEKS = {
 }
 
 
-@pytest.mark.parametrize("name", [*DAYS, *WEEKS])
-def test_what_fires(tmp_path, name):
-    series, firing = (DAYS | WEEKS)[name]
-    minutes = 1 if name in DAYS else 10
-    check = {
-        # A count, so that one trouble that raises its alert twice fails too.
-        "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
-        "eval_time": f"{(max(map(len, series.values())) - 1) * minutes}m",
-        "exp_samples": [{"labels": f'{{alertname="Tokentap{a}"}}', "value": 1} for a in firing],
-    }
+def run_day(folder, series, minutes, section, check):
+    """Runs a check of promtool's at the last sample. Samples are `minutes` apart."""
+    check |= {"eval_time": f"{(max(map(len, series.values())) - 1) * minutes}m"}
     inputs = [
         {"series": key, "values": " ".join("_" if v is None else str(v) for v in values)}
         for key, values in series.items()
@@ -426,10 +492,96 @@ def test_what_fires(tmp_path, name):
         "rule_files": [str(RULES)],
         "evaluation_interval": f"{minutes}m",
         "group_eval_order": re.findall(r"- name: (.+)", RULES.read_text()),
-        "tests": [{"interval": f"{minutes}m", "input_series": inputs, "promql_expr_test": [check]}],
+        "tests": [{"interval": f"{minutes}m", "input_series": inputs, section: [check]}],
     }
-    (tmp_path / "day.yml").write_text(json.dumps(suite))
-    run("promtool", "test", "rules", tmp_path / "day.yml")
+    (folder / "day.yml").write_text(json.dumps(suite))
+    run("promtool", "test", "rules", folder / "day.yml")
+
+
+@pytest.mark.parametrize("name", [*DAYS, *WEEKS])
+def test_what_fires(tmp_path, name):
+    series, firing = (DAYS | WEEKS)[name]
+    check = {
+        # A count, so that one trouble that raises its alert twice fails too.
+        "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
+        "exp_samples": [{"labels": f'{{alertname="Tokentap{a}"}}', "value": 1} for a in firing],
+    }
+    run_day(tmp_path, series, 1 if name in DAYS else 10, "promql_expr_test", check)
+
+
+def missing(name, misses, *incidents):
+    return tap(name, verdicts(0.99, (20, 0, misses)), *incidents)
+
+
+ALWAYS = (20, 1)
+# What the burn's page ends with. It fires in each, so a change of cause does not start it anew.
+CAUSES = {
+    "none": (missing("a", 60), ""),
+    "a culprit": (
+        missing("a", 60, incident("more_requests", ALWAYS, tenant="acme")),
+        ' Cause: more_requests, from tenant="acme".',
+    ),
+    "one that has just changed": (
+        missing(
+            "a",
+            60,
+            incident("longer_prompts", (19, 1), (1, "stale")),
+            incident("hang", (19, None), (1, 1)),
+        ),
+        " Cause: hang.",
+    ),
+    "one that has just ended": (
+        missing("a", 60, incident("down", (18, 1), (2, "stale"))),
+        " Cause: down.",
+    ),
+    "one that is long over": (missing("a", 60, incident("down", (9, 1), (11, "stale"))), ""),
+    "that of most misses": (
+        missing("a", 40, incident("slower_server", ALWAYS))
+        | missing("b", 40, incident("slower_server", ALWAYS))
+        | missing("c", 60, incident("errors", ALWAYS)),
+        " Cause: slower_server.",
+    ),
+    **{
+        f"{cause}, where one replica with {misses} misses knows it": (
+            missing("a", 600, incident("unknown", ALWAYS))
+            | missing("b", misses, incident("errors", ALWAYS)),
+            f" Cause: {cause}.",
+        )
+        for misses, cause in [(200, "errors"), (5, "unknown")]
+    },
+    "none from another job": (
+        missing("a", 60) | tap("b", incident("hang", ALWAYS), job="edge"),
+        "",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CAUSES)
+def test_the_page_names_its_cause(tmp_path, name):
+    series, cause = CAUSES[name]
+    text = "100% of the requests of class chat to llama missed in the last 30 minutes."
+    labels = {"namespace": "prod", "job": "tokentap", "upstream": "llama", "slo": "chat"}
+    page = {
+        "exp_labels": labels | {"severity": "page"},
+        "exp_annotations": ALERTS[f"Tokentap{FAST}"]["annotations"] | {"description": text + cause},
+    }
+    check = {"alertname": f"Tokentap{FAST}", "exp_alerts": [page]}
+    run_day(tmp_path, series, 1, "alert_rule_test", check)
+
+
+def test_a_replicas_page_names_that_replicas_cause(tmp_path):
+    series = missing("bad", 60, incident("slower_server", ALWAYS)) | tap(
+        "others", verdicts(0.99, (20, 9000, 300)), incident("more_requests", ALWAYS)
+    )
+    text = "100% of a class's requests to llama behind bad missed in the last 5 minutes."
+    labels = {"namespace": "prod", "job": "tokentap", "upstream": "llama", "instance": "bad"}
+    page = {
+        "exp_labels": labels | {"severity": "page"},
+        "exp_annotations": ALERTS[f"Tokentap{FAILING}"]["annotations"]
+        | {"description": f"{text} Cause: slower_server."},
+    }
+    check = {"alertname": f"Tokentap{FAILING}", "exp_alerts": [page]}
+    run_day(tmp_path, series, 1, "alert_rule_test", check)
 
 
 def test_every_alert_fires_on_some_day():
@@ -442,11 +594,20 @@ def test_only_what_hurts_users_now_pages():
     }
     assert set(severities.values()) == {"page", "ticket"}
     pages = {name for name, severity in severities.items() if severity == "page"}
-    assert pages == {FAST, HUNG, INCOMPLETE, "AllDown", "RefusingConnections", "NothingRouted"}
+    assert pages == {
+        FAST,
+        FAILING,
+        HUNG,
+        INCOMPLETE,
+        "AllDown",
+        "RefusingConnections",
+        "NothingRouted",
+    }
 
 
 def test_every_alert_links_to_its_runbook():
-    assert re.findall(r"^## (.+)", (ROOT / "docs/runbook.md").read_text(), re.M) == list(ALERTS)
+    sections = re.findall(r"^#+ (Tokentap.+)", (ROOT / "docs/runbook.md").read_text(), re.M)
+    assert sorted(sections) == sorted(ALERTS)
     for name, alert in ALERTS.items():
         assert alert["annotations"].keys() == {"summary", "description", "runbook_url"}
         assert alert["annotations"]["runbook_url"] == f"docs/runbook.md#{name.lower()}"

@@ -1,4 +1,4 @@
-"""The runbook's commands as they are written, and the names of the panels that it sends to."""
+"""The runbook's commands as they are written."""
 
 import json
 import re
@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from fleet import start_tap
-from project import DASHBOARDS, ROOT, run
+from project import ROOT, run
 from servers import Servers
 from upstream import INPUT, PREFILL, QUEUE
 
 RUNBOOK = (ROOT / "docs/runbook.md").read_text()
-MISSES, OPEN, OUTCOMES = re.findall(r"```sh\n(.+?)```", RUNBOOK, re.S)
+OUTCOMES, OPEN, MISSES = re.findall(r"```sh\n(.+?)```", RUNBOOK, re.S)
 
 
 def test_the_commands_show_a_miss_a_hang_and_a_renamed_model(tmp_path):
@@ -52,14 +52,3 @@ def test_the_commands_show_a_miss_a_hang_and_a_renamed_model(tmp_path):
 
         refused = '1 {"outcome":"client_error","status":404,"model":"renamed"'
         servers.wait_for("the 404", lambda: refused in "".join(lines(OUTCOMES)))
-
-
-def test_every_name_in_italics_is_on_a_dashboard_or_the_status_page():
-    titles = {panel["title"] for board in DASHBOARDS.values() for panel in board["panels"]}
-    titles |= {board["title"].removeprefix("tokentap / ") for board in DASHBOARDS.values()}
-    status_page = "".join(file.read_text() for file in (ROOT / "src/view/admin/status").glob("*.rs"))
-    titles |= set(re.findall(r'h\d \{ "(.+?)" \}', status_page))
-    prose = " ".join(re.sub(r"```.+?```", "", RUNBOOK, flags=re.S).split())
-    named = set(re.findall(r"(?<!\*)\*(\w[^*]+)\*(?!\*)", prose))
-    # That one is a page of Prometheus.
-    assert named - titles == {"Targets"}

@@ -71,6 +71,24 @@ spec:
             / (slo:tokentap_judged:increase > 0)
         - record: slo:tokentap_budget:burn_rate
           expr: slo:tokentap_misses:ratio / slo:tokentap_budget:ratio
+        - record: tap:tokentap_incident:votes
+          expr: |
+            (tokentap_incident_info{cause!="unknown"} or 0.1 * tokentap_incident_info)
+            * on (namespace, job, instance, upstream) group_left () (
+              1 + sum by (namespace, job, instance, upstream) (
+                tap:tokentap_verdicts:increase{window="5m", verdict!="good"}
+              )
+              or group by (namespace, job, instance, upstream) (tokentap_incident_info)
+            )
+            or 1e-6 * count_over_time(tokentap_incident_info[5m])
+        - record: scope:tokentap_incident:top
+          expr: |
+            topk by (namespace, job, instance, upstream) (1, tap:tokentap_incident:votes)
+            or topk by (namespace, job, upstream) (1,
+              sum by (namespace, job, upstream, cause, culprit_label, culprit_value) (
+                tap:tokentap_incident:votes
+              )
+            )
         - alert: TokentapBudgetBurningFast
           expr: |
             max without (window) (slo:tokentap_misses:ratio{window="30m"})
@@ -100,6 +118,10 @@ spec:
             description: >-
               {{ $value | humanizePercentage }} of the requests of class {{ $labels.slo }} to
               {{ $labels.upstream }} missed in the last 30 minutes.
+              {{- range printf "scope:tokentap_incident:top{namespace=%q,job=%q,instance=%q,upstream=%q}"
+              $labels.namespace $labels.job $labels.instance $labels.upstream | query }}
+              Cause: {{ .Labels.cause }}{{ if .Labels.culprit_label }}, from
+              {{ .Labels.culprit_label }}={{ printf "%q" .Labels.culprit_value }}{{ end }}.{{ end }}
             runbook_url: docs/runbook.md#tokentapbudgetburningfast
         - alert: TokentapBudgetBurningSlowly
           expr: |
@@ -119,6 +141,59 @@ spec:
               {{ $value | humanizePercentage }} of the requests of class {{ $labels.slo }} to
               {{ $labels.upstream }} missed in the last 6 hours.
             runbook_url: docs/runbook.md#tokentapbudgetburningslowly
+        - record: tap:tokentap_judged:increase
+          expr: |
+            sum by (namespace, job, instance, upstream, slo, window) (
+              tap:tokentap_verdicts:increase{window=~"5m|30m"}
+            )
+        - record: tap:tokentap_misses:increase
+          expr: |
+            sum by (namespace, job, instance, upstream, slo, window) (
+              tap:tokentap_verdicts:increase{window=~"5m|30m", verdict!="good"}
+            )
+        - record: tap:tokentap_outlier_misses:ratio
+          expr: |
+            tap:tokentap_misses:increase / tap:tokentap_judged:increase
+            > 3 * (slo:tokentap_misses:increase - ignoring (instance) group_right () tap:tokentap_misses:increase)
+            / (slo:tokentap_judged:increase - ignoring (instance) group_right () tap:tokentap_judged:increase >= 10)
+            and ignoring (window) tap:tokentap_misses:increase{window="30m"} >= 10
+        - alert: TokentapReplicaFailing
+          expr: |
+            max by (namespace, job, instance, upstream) (
+              tap:tokentap_outlier_misses:ratio{window="5m"}
+              > on (namespace, job, instance, slo) group_left () 1 - tokentap_slo_target_ratio / 2
+            )
+          for: 6m
+          labels: {severity: page}
+          annotations:
+            summary: One replica misses most of its requests, while the others do not.
+            description: >-
+              {{ $value | humanizePercentage }} of a class's requests to {{ $labels.upstream }} behind
+              {{ $labels.instance }} missed in the last 5 minutes.
+              {{- range printf "scope:tokentap_incident:top{namespace=%q,job=%q,instance=%q,upstream=%q}"
+              $labels.namespace $labels.job $labels.instance $labels.upstream | query }}
+              Cause: {{ .Labels.cause }}{{ if .Labels.culprit_label }}, from
+              {{ .Labels.culprit_label }}={{ printf "%q" .Labels.culprit_value }}{{ end }}.{{ end }}
+            runbook_url: docs/runbook.md#tokentapreplicafailing
+        - alert: TokentapReplicaWorse
+          expr: |
+            max by (namespace, job, instance, upstream) (
+              tap:tokentap_outlier_misses:ratio{window="30m"}
+              > on (namespace, job, instance, slo) group_left () 3 * (1 - tokentap_slo_target_ratio)
+              and ignoring (window) tap:tokentap_outlier_misses:ratio{window="5m"}
+            )
+          for: 15m
+          labels: {severity: ticket}
+          annotations:
+            summary: One replica misses far more often than the others.
+            description: >-
+              {{ $value | humanizePercentage }} of a class's requests to {{ $labels.upstream }} behind
+              {{ $labels.instance }} missed in the last 30 minutes.
+              {{- range printf "scope:tokentap_incident:top{namespace=%q,job=%q,instance=%q,upstream=%q}"
+              $labels.namespace $labels.job $labels.instance $labels.upstream | query }}
+              Cause: {{ .Labels.cause }}{{ if .Labels.culprit_label }}, from
+              {{ .Labels.culprit_label }}={{ printf "%q" .Labels.culprit_value }}{{ end }}.{{ end }}
+            runbook_url: docs/runbook.md#tokentapreplicaworse
     - name: tokentap-upstream
       rules:
         - alert: TokentapUpstreamHung
@@ -142,45 +217,66 @@ spec:
               unless on (job, instance, upstream) rate(tokentap_output_tokens_total[10m]) > 0
               unless on (job, instance, upstream)
                 rate(tokentap_requests_total{outcome="completed"}[10m]) > 0
+            ) or (
+              sum by (namespace, job, instance, upstream) (
+                increase(tokentap_requests_total{outcome=~"abandoned|cancelled|timeout"}[3m])
+              ) >= 2
+              and sum by (namespace, job, instance, upstream) (
+                increase(tokentap_requests_total{outcome=~"abandoned|cancelled|timeout"}[3m] offset 3m)
+              ) >= 2
+              unless on (job, instance, upstream) rate(tokentap_output_tokens_total[6m]) > 0
+              unless on (job, instance, upstream)
+                rate(tokentap_requests_total{outcome="completed"}[6m]) > 0
             )
           for: 2m
           labels: {severity: page}
           annotations:
             summary: An upstream takes requests and produces nothing.
             description: >-
-              {{ $value }} requests wait for {{ $labels.upstream }} behind {{ $labels.instance }},
-              which has sent no token for minutes.
+              {{ $value | printf "%.0f" }} requests have waited in vain for {{ $labels.upstream }}
+              behind {{ $labels.instance }}, which has sent no token for minutes.
+              {{- range printf "scope:tokentap_incident:top{namespace=%q,job=%q,instance=%q,upstream=%q}"
+              $labels.namespace $labels.job $labels.instance $labels.upstream | query }}
+              Cause: {{ .Labels.cause }}{{ if .Labels.culprit_label }}, from
+              {{ .Labels.culprit_label }}={{ printf "%q" .Labels.culprit_value }}{{ end }}.{{ end }}
             runbook_url: docs/runbook.md#tokentapupstreamhung
         - record: tap:tokentap_requests:increase3m
           expr: |
-            sum by (namespace, job, instance, upstream, outcome) (
+            sum by (namespace, job, instance, upstream, model, outcome) (
               increase(tokentap_requests_total[3m])
             )
-        - record: upstream:tokentap_outage:increase3m
+        - record: scope:tokentap_requests:increase3m
           expr: |
-            sum without (instance, outcome) (tap:tokentap_requests:increase3m{outcome!="completed"})
-            > 0.95 * sum without (instance, outcome) (tap:tokentap_requests:increase3m)
-        - record: tap:tokentap_outage:increase3m
+            sum without (instance, model) (tap:tokentap_requests:increase3m)
+            or sum without (model) (tap:tokentap_requests:increase3m)
+            or sum without (instance) (tap:tokentap_requests:increase3m{model!~"other|unknown"})
+            or tap:tokentap_requests:increase3m{model!~"other|unknown"}
+        - record: scope:tokentap_outage:increase3m
           expr: |
-            sum without (outcome) (tap:tokentap_requests:increase3m{outcome!="completed"})
-            > 0.95 * sum without (outcome) (tap:tokentap_requests:increase3m)
-            unless ignoring (instance) upstream:tokentap_outage:increase3m
+            sum without (outcome) (scope:tokentap_requests:increase3m{outcome!="completed"})
+            > 0.95 * sum without (outcome) (scope:tokentap_requests:increase3m)
+            and on (namespace, job, instance, upstream, model) (
+              sum without (outcome) (scope:tokentap_requests:increase3m{outcome!="completed"}) >= 12
+              or ALERTS{alertname="TokentapNothingCompletes", alertstate="firing"}
+            )
         - alert: TokentapNothingCompletes
           expr: |
-            (upstream:tokentap_outage:increase3m or tap:tokentap_outage:increase3m) >= 12
-            or (
-              (upstream:tokentap_outage:increase3m or tap:tokentap_outage:increase3m)
-              and on (namespace, job, instance, upstream)
-                ALERTS{alertname="TokentapNothingCompletes", alertstate="firing"}
-            )
+            scope:tokentap_outage:increase3m{instance="", model=""}
+            or on (namespace, job, upstream) scope:tokentap_outage:increase3m{model=""}
+            or on (namespace, job, upstream) scope:tokentap_outage:increase3m{instance=""}
+            or on (namespace, job, upstream) scope:tokentap_outage:increase3m
           for: 4m
           labels: {severity: page}
           annotations:
-            summary: Requests to an upstream end, and almost none of them completes.
+            summary: Requests end, and almost none of them completes.
             description: >-
-              {{ $value | printf "%.0f" }} requests to {{ $labels.upstream }}
-              {{- with $labels.instance }} behind {{ . }}{{ end }} ended without completing in the
-              last 3 minutes.
+              {{ $value | printf "%.0f" }} requests {{ with $labels.model }}for {{ . }} {{ end }}to
+              {{ $labels.upstream }}{{ with $labels.instance }} behind {{ . }}{{ end }} ended without
+              completing in the last 3 minutes.
+              {{- range printf "scope:tokentap_incident:top{namespace=%q,job=%q,instance=%q,upstream=%q}"
+              $labels.namespace $labels.job $labels.instance $labels.upstream | query }}
+              Cause: {{ .Labels.cause }}{{ if .Labels.culprit_label }}, from
+              {{ .Labels.culprit_label }}={{ printf "%q" .Labels.culprit_value }}{{ end }}.{{ end }}
             runbook_url: docs/runbook.md#tokentapnothingcompletes
         - alert: TokentapQueueGrowing
           expr: |
@@ -214,29 +310,29 @@ spec:
             runbook_url: docs/runbook.md#tokentapcountsestimated
     - name: tokentap-forecast
       rules:
+        - record: upstream:tokentap_utilization:sum
+          expr: sum by (namespace, job, upstream) (tokentap_utilization_ratio)
         - record: upstream:tokentap_utilization:avg
-          expr: |
-            avg by (namespace, job, upstream) (
-              tokentap_utilization_ratio
-              and ignoring (bound) tokentap_capacity_forecast_requests_per_second{bound="estimate"}
-            )
+          expr: avg by (namespace, job, upstream) (tokentap_utilization_ratio)
         - alert: TokentapNearCapacity
           expr: |
-            max_over_time(upstream:tokentap_utilization:avg[1d])
+            max_over_time(upstream:tokentap_utilization:sum[1d])
             and count_over_time((upstream:tokentap_utilization:avg > 0.85)[1d:1m]) >= 15
           labels: {severity: ticket}
           annotations:
             summary: The daily peak nears the forecast capacity.
             description: >-
-              In the last day, the load on {{ $labels.upstream }} reached
-              {{ $value | humanizePercentage }} of the low end of its forecast capacity.
+              In the last day, the work on {{ $labels.upstream }} filled its replicas to over 85%.
+              The peak needed {{ $value | printf "%.1f" }} replicas.
             runbook_url: docs/runbook.md#tokentapnearcapacity
     - name: tokentap-tap
       rules:
         - record: tap:tokentap_up:last
           expr: |
-            up{job=~".*tokentap.*"}
-            or (up and on (job, instance) last_over_time(tokentap_build_info[1d]))
+            up and on (job, instance) last_over_time(tokentap_build_info[1d])
+            or (up{job=~"(.*[/_-])?tokentap"} or up{container="tokentap"})
+            unless max_over_time(up{job=~"(.*[/_-])?tokentap"}[1d]) == 1
+            unless max_over_time(up{container="tokentap"}[1d]) == 1
         - alert: TokentapAllDown
           expr: max by (namespace, job) (tap:tokentap_up:last) == 0
           for: 3m
