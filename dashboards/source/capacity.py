@@ -29,8 +29,10 @@ ACCELERATORS = UPSTREAMS.series("tokentap_upstream_accelerators")
 COST = UPSTREAMS.series("tokentap_upstream_cost_per_hour")
 REPLICAS = UPSTREAMS.series("tokentap_upstream_info")
 FORECAST = "tokentap_capacity_forecast_requests_per_second"
+RELEASE = "upstream, engine, version"
 TOKEN_RATE = "suffix: tokens/s"
 NEEDS_ACCELERATORS = "It holds the upstreams that have `accelerators` set."
+NEEDS_ESTIMATE = "It holds the replicas whose forecast has an estimate."
 NEEDS_COST = "It holds the upstreams that have `cost_per_hour` set, in that currency."
 
 
@@ -112,13 +114,13 @@ def forecast() -> list[Panel]:
         UPSTREAMS.series(FORECAST, f'bound="{bound}"') for bound in ("low", "estimate", "high")
     )
     utilization = UPSTREAMS.series("tokentap_utilization_ratio")
+    headroom = UPSTREAMS.series("tokentap_headroom_ratio")
     return [
         limited(
             "Offered load against the forecast range",
             "For one replica. The dashed lines are a model's forecast of the load at which the "
             "target is lost, and no measurement. Plan by the low one. They are the replicas' "
-            "lowest, median and highest, and are absent while unknown. Without `slots` and "
-            "`kv_tokens` there is no estimate, and low is only the load seen. Choose one upstream.",
+            "lowest, median and highest, for the newest mix of requests. Choose one upstream.",
             {"offered load": per_replica(STARTED)},
             {
                 "forecast low": f"min({low})",
@@ -129,15 +131,48 @@ def forecast() -> list[Panel]:
         ).span(12),
         lines(
             "Utilization by the forecast",
-            "The last minute's offered load as a share of the forecast's low end. Above 100%, the "
-            "target may be lost. It holds the replicas whose forecast has an estimate, which needs "
-            "`slots` and `kv_tokens`.",
+            "The last minute's work as a share of what the forecast's low end allows. Above 100%, "
+            f"the target may be lost. {NEEDS_ESTIMATE}",
             "percentunit",
-            {"{{instance}} {{upstream}}": f"{utilization} and ignoring (bound) {estimate}"},
+            {"{{instance}} {{upstream}}": utilization},
         )
         .span(12)
         .axis_soft_max(1),
+        lines(
+            "Replicas needed",
+            "The sum of the replicas' utilization, beside the replicas that run. Leave room for "
+            f"growth and for the loss of one. {NEEDS_ESTIMATE}",
+            "short",
+            {
+                "{{upstream}} needed": total(utilization, "upstream"),
+                "{{upstream}} running": f"count by (upstream) ({REPLICAS})",
+            },
+        ),
+        figure(
+            "Headroom",
+            "The busiest replica can take at least this many times its present load.",
+            "suffix:x",
+            {"{{upstream}}": f"min by (upstream) ({headroom})"},
+            [(None, "red"), (1, "orange"), (1.2, "green")],
+        )
+        .height(8)
+        .decimals(1),
+        grid(
+            "Servers",
+            "What the servers have told about themselves, or what is configured. A limit is the "
+            "replicas' lowest. The forecast has an estimate only with both.",
+            {
+                "Replicas": f"count by ({RELEASE}) ({REPLICAS})",
+                "Slots": server_limit("tokentap_upstream_slots"),
+                "KV tokens": server_limit("tokentap_upstream_kv_tokens"),
+            },
+        ),
     ]
+
+
+def server_limit(gauge: str) -> str:
+    joined = f"{REPLICAS} * on ({TAP}, upstream) group_left () {UPSTREAMS.series(gauge)}"
+    return f"min by ({RELEASE}) ({joined})"
 
 
 def costs() -> list[Panel]:

@@ -1,5 +1,6 @@
 """Are users served well now, and if not, why?"""
 
+from grafana_foundation_sdk.models.common import BigValueTextMode
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
 import engine
@@ -41,6 +42,7 @@ from promql import (
 VERDICTS = "tokentap_slo_verdicts_total"
 CLASS_VERDICTS = "tokentap_slo_class_verdicts_total"
 TARGET = CLASSES.series("tokentap_slo_target_ratio")
+INCIDENT = "{{upstream}}: {{cause}} {{culprit_label}} {{culprit_value}}"
 ALL_MODELS = "It holds all models, whatever the filter."
 ALL_REQUESTS = "It holds all models and classes, whatever the filters."
 
@@ -70,6 +72,18 @@ def build() -> Dashboard:
 def headline() -> list[Panel]:
     waiting = UPSTREAMS.series("tokentap_requests_in_flight", 'phase="waiting"')
     return [
+        figure(
+            "Incident",
+            "The cause of each upstream's present incident, with its culprit if there is one. The "
+            f"runbook has a section for each cause. {ALL_REQUESTS}",
+            "short",
+            {INCIDENT: incidents()},
+            [(None, "green"), (1, "red")],
+        )
+        .text_mode(BigValueTextMode.NAME)
+        .no_value("No incident")
+        .span(24)
+        .height(3),
         figure(
             "Attainment",
             "The share of judged requests that met every objective of their class, over $window.",
@@ -139,6 +153,14 @@ def headline() -> list[Panel]:
 def causes() -> list[Panel]:
     in_flight = UPSTREAMS.series("tokentap_requests_in_flight")
     return [
+        stack(
+            "Incidents over time",
+            f"How many replicas gave each cause and culprit. {ALL_REQUESTS}",
+            "short",
+            {INCIDENT: incidents()},
+        )
+        .span(24)
+        .height(5),
         stack(
             "Misses by reason",
             "slow_start points to the queue or long prompts, slow_tokens to a full batch, stalled "
@@ -296,6 +318,12 @@ def breakdowns() -> list[Panel]:
             f"{how} {tenants.NEEDS}",
             counts(tenants.LABEL),
         ),
+        grid(
+            "Budget by tenant",
+            "Over the last $period, as far as Prometheus remembers. Above 100% of its budget, a "
+            f"tenant did not get the target. {tenants.NEEDS}",
+            budgets(f"{tenants.LABEL}, slo"),
+        ),
     ]
     return [table.span(24).height(6) for table in tables]
 
@@ -312,6 +340,26 @@ def counts(by: str) -> dict[str, str]:
         "Output tokens/s": rate("tokentap_output_tokens_total"),
         "Concurrency": rate(tenants.OCCUPANCY),
     }
+
+
+def budgets(by: str) -> dict[str, str]:
+    def count(matcher: str, by: str) -> str:
+        return total(f"increase({REQUESTS.series(VERDICTS, matcher)}[$period])", by)
+
+    judged = count(JUDGED, f"{TAP}, {by}")
+    allowed = total(f"{judged} * on ({TAP}, slo) group_left () {allowed_share('$period')}", by)
+    return {
+        "Judged": count(JUDGED, by),
+        "Attainment %": f"100 * {attainment(by, '$period')}",
+        "Misses": count(MISSED, by),
+        "Misses allowed": allowed,
+        "Budget used %": f"100 * {ratio(count(MISSED, by), allowed)}",
+    }
+
+
+def incidents() -> str:
+    series = UPSTREAMS.series("tokentap_incident_info")
+    return total(series, "upstream, cause, culprit_label, culprit_value")
 
 
 def tails(by: str) -> dict[str, str]:
@@ -352,8 +400,11 @@ def burn_rate(over: str) -> str:
     """As in the alerts, each tap's requests are held to that tap's target."""
     missed = UPSTREAM_CLASSES.rate(CLASS_VERDICTS, MISSED, by="slo", over=over)
     judged = UPSTREAM_CLASSES.rate(CLASS_VERDICTS, JUDGED, by=f"{TAP}, slo", over=over)
-    budget = f"(1 - min by ({TAP}, slo) (avg_over_time({TARGET}[{over}])))"
-    return ratio(missed, total(f"{judged} * {budget}", by="slo"))
+    return ratio(missed, total(f"{judged} * {allowed_share(over)}", by="slo"))
+
+
+def allowed_share(over: str) -> str:
+    return f"(1 - min by ({TAP}, slo) (avg_over_time({TARGET}[{over}])))"
 
 
 def silence() -> str:
