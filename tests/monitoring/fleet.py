@@ -1,7 +1,6 @@
 """Three taps, Prometheus and Alertmanager, on the shipped files with their times shortened."""
 
 import json
-import re
 import time
 from http.client import HTTPConnection
 from typing import NamedTuple
@@ -11,11 +10,11 @@ from urllib.request import urlopen
 import yaml
 
 from project import CONFIG, RULES, TOKENTAP
+from rules import shorten
 from servers import PATIENCE, Servers, free_port
 from upstream import Upstream, Webhook
 
 JOB = "inference/tokentap"
-SPEED_UP = 30
 SCRAPE = 0.5
 
 # However loaded the machine is, the scripted answer is good as chat and a slow start as voice.
@@ -142,13 +141,3 @@ class Fleet:
         self.wait_for("the counts", lambda: self.query(f"sum(tokentap_requests_total) == {ended}"))
         later = f"count(timestamp(tokentap_build_info) > {time.time() + SCRAPE}) == 3"
         self.wait_for("another scrape", lambda: self.query(later))
-
-
-def shorten(text):
-    """Divides every range, offset and timer. Labels such as window="5m" stay."""
-
-    def shorter(match):
-        seconds = int(match[2]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[3]]
-        return f"{match[1]}{seconds * 1000 // SPEED_UP}ms"
-
-    return re.sub(r"(\[|offset |for: |interval: |wait: )(\d+)([smhd])\b", shorter, text)

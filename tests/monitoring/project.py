@@ -15,7 +15,6 @@ TOKENTAP = Path(os.environ.get("TOKENTAP", ROOT / "target/debug/tokentap")).reso
 DASHBOARDS = {
     file.stem: json.loads(file.read_text()) for file in sorted(ROOT.glob("dashboards/*.json"))
 }
-IMAGE_VARIABLES = re.findall(r"(TOKENTAP_\w+)=", (ROOT / "Dockerfile").read_text())
 ALERTS = {
     rule["alert"]: rule
     for group in yaml.safe_load(RULES.read_text())["groups"]
@@ -33,9 +32,9 @@ def is_of_an_engine(query):
     return "vllm:" in query or "sglang:" in query
 
 
-def needs_a_forecast(query):
-    """A real one takes thousands of requests, so test_forecast.py runs these on scripted series."""
-    return "capacity_forecast" in query or "tokentap_utilization_ratio" in query
+def is_scripted(query):
+    """Whether it needs a forecast, an incident or a real engine, which test_scripted.py scripts."""
+    return bool(re.search(r"forecast|utilization|headroom|incident|upstream_(slots|kv)", query))
 
 
 def run(*command, **options):

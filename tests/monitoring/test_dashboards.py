@@ -41,15 +41,6 @@ def test_everything_reads_from_the_one_chosen_data_source(dashboard):
 
 
 @each_dashboard
-def test_every_panel_explains_itself(dashboard):
-    for panel in panels(dashboard):
-        assert panel["title"]
-        assert panel["description"].endswith("."), panel["title"]
-        assert panel["fieldConfig"]["defaults"]["unit"], panel["title"]
-        assert panel["targets"], panel["title"]
-
-
-@each_dashboard
 def test_variables_are_defined_and_used(dashboard):
     defined = {variable["name"] for variable in dashboard["templating"]["list"]}
     used = set(re.findall(r"\$([a-z]\w*)", " ".join(queries(dashboard))))

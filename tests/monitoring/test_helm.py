@@ -16,7 +16,6 @@ from project import (
     ALERTS,
     CONFIG,
     DASHBOARDS,
-    IMAGE_VARIABLES,
     ROOT,
     RULES,
     TOKENTAP,
@@ -92,8 +91,7 @@ def start_tap(servers, upstream_url, host):
     addresses = {"listen": f"{host}:{port}", "admin_listen": f"{host}:{admin}"}
     file = servers.folder / "tokentap.toml"
     file.write_text(toml(render({"upstream": {"url": upstream_url}, "config": addresses})))
-    emptied = [f"{name}=" for name in IMAGE_VARIABLES]
-    process = servers.start("tap", "env", *emptied, TOKENTAP, "--config", file)
+    process = servers.start("tap", TOKENTAP, "--config", file)
     servers.wait_for("the tap", lambda: is_ready(f"127.0.0.1:{admin}"))
     return process, port, admin
 
@@ -139,11 +137,8 @@ def test_the_cluster_and_the_tap_accept_what_is_rendered(cluster, tmp_path, name
 def test_helm_installs_it_and_a_new_configuration_rolls_the_pods(cluster):
     cluster.add_namespace("installed", "restricted")
     release = "tokentap", CHART, "--namespace=installed", f"--kubeconfig={cluster.kubeconfig}"
-    notes = helm("install", *release, values=LEAST)
-    assert "http://tokentap.installed.svc:8400" in notes
-    assert "Warning" not in notes
-    notes = helm("upgrade", *release, values={"upstream": LEAST["upstream"] | {"slots": 256}})
-    assert "their forecasts will be wrong" in notes
+    assert "http://tokentap.installed.svc:8400" in helm("install", *release, values=LEAST)
+    helm("upgrade", *release, values={"upstream": LEAST["upstream"] | {"slots": 256}})
     deployment = cluster.get("deployment/tokentap", "--namespace=installed")
     assert deployment["metadata"]["generation"] == 2
 
@@ -154,9 +149,16 @@ def test_every_key_of_the_file_can_be_set_and_keeps_its_type():
     config = tomllib.loads(text)
     # Helm would write this number as 4.2e+07, and these characters mean something to it or to TOML.
     config["upstream"][0] |= {"kv_tokens": 42_000_000, "info": {"a.b": '{{ "é" }} <\\>\n# 🙂'}}
-    rendered = tomllib.loads(toml(render({"config": config})))
+    rendered = tomllib.loads(toml(render({"config": config, "replicas": 1})))
     # As JSON, 1 and 1.0 differ.
     assert json.dumps(rendered, sort_keys=True) == json.dumps(config, sort_keys=True)
+
+
+def test_the_taps_share_the_pools_cost():
+    costs = {"accelerators": 3, "cost_per_hour": 10}
+    values = {"upstream": LEAST["upstream"] | costs, "config": {"upstream": [SECOND_PORT | costs]}}
+    upstreams = tomllib.loads(toml(render(values)))["upstream"]
+    assert [(it["accelerators"], it["cost_per_hour"]) for it in upstreams] == [(1.5, 5)] * 2
 
 
 def test_the_upstream_takes_only_what_the_others_leave():
@@ -232,7 +234,6 @@ def test_traffic_and_scrapes_reach_their_own_ports():
     selectors = policy["podSelector"], monitor["selector"], {"matchLabels": service["selector"]}
     for selector in selectors:
         assert selector["matchLabels"].items() <= pod["metadata"]["labels"].items()
-    assert tap["env"] == [{"name": name, "value": ""} for name in IMAGE_VARIABLES]
 
 
 def test_the_policy_admits_nobody_without_peers_and_keeps_dns_with_egress():

@@ -15,8 +15,8 @@ from project import (
     DASHBOARDS,
     RULES,
     is_of_an_engine,
+    is_scripted,
     kustomize,
-    needs_a_forecast,
     panels,
     run,
 )
@@ -42,8 +42,7 @@ class Measured:
 
     def __init__(self, fleet):
         self.fleet = fleet
-        # A rate misses what a series counted before its first scrape. A model or tenant has a label
-        # only after its first success, so failures come last.
+        # A model or tenant has a label only after its first success, so failures come last.
         self.sent = 0
         self.send([(tap, kind) for tap in fleet.taps for kind in (GOOD_A, GOOD_B)])
         for tap in fleet.taps:
@@ -135,9 +134,7 @@ def test_every_query_of_every_panel_returns_data(measured, name):
         for target in panel["targets"]:
             series = measured.series(dashboard, target)
             has_data = any(math.isfinite(value) for _, value in series)
-            is_tested_elsewhere = is_of_an_engine(target["expr"]) or needs_a_forecast(
-                target["expr"]
-            )
+            is_tested_elsewhere = is_of_an_engine(target["expr"]) or is_scripted(target["expr"])
             assert has_data or is_tested_elsewhere, (panel["title"], target)
             legend = measured.fill(dashboard, target["legendFormat"], {})
             named = set(re.findall(r"{{(\w+)}}", legend))
@@ -221,6 +218,10 @@ def test_the_overview_shows_the_truth(measured):
     assert shown("Completed share by tap") == measured.about(
         {f"{tap.instance} vllm": share for tap, share in shares}
     )
+    budgets = shown("Budget by tenant", model="qwen")
+    assert budgets["chat zenith Attainment %"] == measured.about(60)
+    assert budgets["chat zenith Budget used %"] == measured.about(200)
+    assert budgets["chat zenith Misses"] == measured.about(4)
     assert shown("Requests waiting") == {"waiting": 0}
     for table, row, truth in [
         ("By model", "llama", 30 / 34),
@@ -277,7 +278,7 @@ def test_the_autoscaler_reads_the_truth(measured):
 def test_every_series_that_a_rule_selects_is_exported(measured):
     for name, matchers in re.findall(r"(?<![:\w])(tokentap_\w+)(\{.*?\})?", RULES.read_text()):
         found = measured.fleet.query(f"last_over_time({name}{matchers}[1m])")
-        assert found or needs_a_forecast(name), (name, matchers)
+        assert found or is_scripted(name), (name, matchers)
 
 
 def test_the_metrics_pass_promtool(measured):
@@ -311,7 +312,7 @@ def test_a_hung_upstream_pages_and_its_recovery_resolves_the_page(measured):
     assert burns[0]["annotations"]["description"].startswith("100% of the requests of class voice")
     assert {page["labels"]["instance"] for page in hangs} == {hung.instance}
     assert hangs[0]["annotations"]["description"].startswith(
-        f"20 requests wait for vllm behind {hung.instance}"
+        f"20 requests have waited in vain for vllm behind {hung.instance}"
     )
     fleet.wait_for("the all-clear", lambda: pages("TokentapUpstreamHung", "resolved"))
     rules = [rule for group in fleet.api("rules")["groups"] for rule in group["rules"]]

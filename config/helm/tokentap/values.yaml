@@ -9,7 +9,8 @@ image:
 imagePullSecrets: []
 
 # The upstream that takes every request which none in config.upstream takes. It may have any key of
-# an [[upstream]]. Its url is required, unless config.upstream is enough.
+# an [[upstream]]. Its url is required, unless config.upstream is enough. Give the accelerators and
+# the cost_per_hour of the whole pool: the chart divides them among the taps.
 upstream:
   name: default
   url: ""

@@ -1,5 +1,5 @@
 # Each query gives a total for the fleet, each threshold is for one replica, and the trigger that
-# asks for more replicas wins.
+# asks for more replicas wins. The label `upstream` is the Deployment's name.
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:
@@ -22,19 +22,22 @@ spec:
           policies:
             - {type: Pods, value: 1, periodSeconds: 300}
   triggers:
-    # Offered load, in replicas at the low end of the forecast capacity. Each is filled to 70%.
-    # A forecast without an estimate is left out: its `low` follows the load, so it would ask for
-    # more replicas without end. It has one once tokentap.toml declares `slots` and `kv_tokens`.
+    # The replicas that the work needs, each filled to 70%. A new replica has no forecast yet, so the
+    # sum is scaled up by the share of the requests that it takes.
     - type: prometheus
       name: forecast
       metricType: AverageValue
       metadata:
         serverAddress: http://prometheus-operated.monitoring.svc:9090
         query: |
-          sum(rate(tokentap_requests_started_total{job="inference/tokentap"}[2m]))
-          / avg(
-            tokentap_capacity_forecast_requests_per_second{job="inference/tokentap",bound="low"} > 0
-            and ignoring (bound) tokentap_capacity_forecast_requests_per_second{bound="estimate"}
+          sum(tokentap_utilization_ratio{job="inference/tokentap",upstream="vllm"})
+          * (
+            sum(rate(tokentap_requests_started_total{job="inference/tokentap",upstream="vllm"}[2m]))
+            / (sum(
+              rate(tokentap_requests_started_total[2m])
+              and tokentap_utilization_ratio{job="inference/tokentap",upstream="vllm"}
+            ) > 0)
+            or vector(1)
           )
         threshold: "0.7"
         # While no replica has a forecast, the answer is empty, which counts as zero.
@@ -47,14 +50,8 @@ spec:
       metadata:
         serverAddress: http://prometheus-operated.monitoring.svc:9090
         query: |
-          sum(rate(tokentap_requests_started_total{job="inference/tokentap"}[2m]))
-          * (
-            absent(
-              tokentap_capacity_forecast_requests_per_second{job="inference/tokentap",bound="low"} > 0
-              and ignoring (bound) tokentap_capacity_forecast_requests_per_second{bound="estimate"}
-            )
-            or vector(0)
-          )
+          sum(rate(tokentap_requests_started_total{job="inference/tokentap",upstream="vllm"}[2m]))
+          * (sum(absent(tokentap_utilization_ratio{job="inference/tokentap",upstream="vllm"})) or vector(0))
         threshold: "16"
         # An empty answer is a broken scrape, and no reason to scale down.
         ignoreNullValues: "false"
@@ -65,6 +62,7 @@ spec:
       metricType: AverageValue
       metadata:
         serverAddress: http://prometheus-operated.monitoring.svc:9090
-        query: sum(rate(tokentap_request_seconds_total{job="inference/tokentap",phase="waiting"}[2m]))
+        query: |
+          sum(rate(tokentap_request_seconds_total{job="inference/tokentap",upstream="vllm",phase="waiting"}[2m]))
         threshold: "16"
         ignoreNullValues: "false"

@@ -1,5 +1,4 @@
-# vLLM's own metrics, for the engine's row of the overview. They get a job of their own,
-# NAMESPACE/vllm, because the alerts take every target of the taps' job for a tap.
+# vLLM's own metrics, for the engine's row of the overview, in the job NAMESPACE/vllm.
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:

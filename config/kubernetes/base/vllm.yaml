@@ -26,11 +26,13 @@ spec:
             - Qwen/Qwen3-0.6B
             - --port=8000
             - --shutdown-timeout=60
-            # Exact token counts on every stream, and the cached part of each prompt.
+            # The cached part of each prompt, which only the server knows, on every stream.
             - --enable-force-include-usage
             - --enable-prompt-tokens-details
             # Each request's queue and prefill times, which split its time to first token.
             - --enable-per-request-metrics
+          env:
+            - {name: HF_HOME, value: /models}
           ports:
             - {name: vllm, containerPort: 8000}
           # Probes go past the tap, so that a restart of the tap never costs a model load.
@@ -55,8 +57,12 @@ spec:
             requests: {cpu: "2", memory: 8Gi}
             limits: {nvidia.com/gpu: 1}
           volumeMounts:
+            - {name: models, mountPath: /models}
             - {name: shm, mountPath: /dev/shm}
       volumes:
+        # A PersistentVolumeClaim here would save each new pod the download.
+        - name: models
+          emptyDir: {}
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: 2Gi}
 ---

@@ -16,10 +16,6 @@ template:
         # Makes it a native sidecar: started before the server, and stopped after it.
         restartPolicy: Always
         args: [--config, /etc/tokentap/tokentap.toml]
-        env:
-          # The image's addresses would win over those in the file. Empty counts as not set.
-          - {name: TOKENTAP_LISTEN, value: ""}
-          - {name: TOKENTAP_ADMIN_LISTEN, value: ""}
         ports:
           - {name: tap, containerPort: 8400}
           - {name: tap-admin, containerPort: 8401}

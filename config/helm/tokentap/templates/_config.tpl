@@ -1,11 +1,17 @@
 {{/* The tap's whole configuration, as JSON: `config`, with `upstream` as its last upstream. */}}
 {{- define "tokentap.config" -}}
-{{- $upstreams := .Values.config.upstream | default list -}}
+{{- $upstreams := deepCopy (.Values.config.upstream | default list) -}}
 {{- if .Values.upstream.url -}}
-  {{- $upstreams = append $upstreams .Values.upstream -}}
+  {{- $upstreams = append $upstreams (deepCopy .Values.upstream) -}}
 {{- end -}}
 {{- if not $upstreams -}}
   {{- fail "set upstream.url to the server or API to meter, such as http://vllm:8000" -}}
+{{- end -}}
+{{- /* The dashboards add up what the taps declare, so each declares its share of the pool. */ -}}
+{{- range $upstream := $upstreams -}}
+  {{- range $key, $whole := pick $upstream "accelerators" "cost_per_hour" -}}
+    {{- $_ := set $upstream $key (divf $whole (max 1 $.Values.replicas)) -}}
+  {{- end -}}
 {{- end -}}
 {{- set (deepCopy .Values.config) "upstream" $upstreams | toJson -}}
 {{- end -}}

@@ -1,4 +1,3 @@
-{{/* It always contains "tokentap", by which the alerts know the job of a tap that never started. */}}
 {{- define "tokentap.name" -}}
 {{- if contains "tokentap" .Release.Name -}}
 {{ .Release.Name }}

@@ -34,13 +34,10 @@ spec:
           image: {{ print $repository ":" (.Values.image.tag | default .Chart.AppVersion) | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args: [--config, /etc/tokentap/tokentap.toml]
+          {{- with .Values.env }}
           env:
-            # The image's addresses would win over those in the file. Empty counts as not set.
-            - {name: TOKENTAP_LISTEN, value: ""}
-            - {name: TOKENTAP_ADMIN_LISTEN, value: ""}
-            {{- with .Values.env }}
             {{- toYaml . | nindent 12 }}
-            {{- end }}
+          {{- end }}
           {{- with .Values.envFrom }}
           envFrom:
             {{- toYaml . | nindent 12 }}
