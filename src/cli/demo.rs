@@ -49,6 +49,8 @@ pub struct DemoArgs {
     #[arg(value_parser = |path: &str| LogTarget::new(path, Path::new("")))]
     request_log: Option<LogTarget>,
     #[command(flatten)]
+    defaults: config::DefaultAddresses,
+    #[command(flatten)]
     slo: SloFlags,
 }
 
@@ -64,17 +66,15 @@ async fn demonstrate(args: DemoArgs) -> Result<(), String> {
     let mut signals = Signals::new().map_err(cannot_start)?;
     let server = TcpListener::bind(ANY_PORT).map_err(cannot_start)?;
     let output = Output { is_stderr: args.request_log == Some(LogTarget::Stdout) };
-    let is_admin_taken = args.admin_listen.is_none() && TcpListener::bind(DEFAULT_ADMIN).is_err();
+    let admin_listen = args.admin_listen.or(args.defaults.default_admin_listen);
+    let is_admin_taken = admin_listen.is_none() && TcpListener::bind(DEFAULT_ADMIN).is_err();
     let flags = Flags {
         upstream: Some(format!("http://{}", server.local_addr().map_err(cannot_start)?)),
-        listen: args.listen.or(Some(ANY_PORT)),
-        admin_listen: args.admin_listen.or(Some(if is_admin_taken {
-            ANY_PORT
-        } else {
-            DEFAULT_ADMIN
-        })),
+        listen: args.listen.or(args.defaults.default_listen).or(Some(ANY_PORT)),
+        admin_listen: admin_listen.or(Some(if is_admin_taken { ANY_PORT } else { DEFAULT_ADMIN })),
         request_log: args.request_log,
         slo: args.slo,
+        discover: Some(false),
         replica: server::LIMITS,
         built_in: tenants::CONFIG,
         ..Flags::default()

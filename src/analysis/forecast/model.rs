@@ -1,14 +1,16 @@
-//! A model of a batching server, through which requests are replayed.
+//! A model of a batching server, through which requests are replayed and by which they are weighed.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use super::answer::Bottleneck;
-use super::fit::Costs;
-use super::request::Work;
+use super::Bottleneck;
+use super::costs::{Costs, Step};
+use super::request::{Request, Shared};
 use super::sample::Batch;
+use crate::analysis::row::Row;
+use crate::meter::record::Outcome;
 
-/// These are the limits that are declared for one replica.
+/// The limits of one replica, as far as they are known.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ReplicaLimits {
     /// The most sequences that it runs at once.
@@ -18,11 +20,11 @@ pub struct ReplicaLimits {
 }
 
 impl ReplicaLimits {
-    pub(super) fn are_declared(self) -> bool {
+    pub(super) fn are_known(self) -> bool {
         self.slots.is_some() && self.kv_tokens.is_some()
     }
 
-    /// The largest batch, with `assumed` in place of a limit that is not declared.
+    /// The largest batch, with `assumed` in place of a limit that is not known.
     pub(super) fn or(self, assumed: Batch) -> Batch {
         Batch {
             sequences: self.slots.map_or(assumed.sequences, f64::from),
@@ -31,34 +33,99 @@ impl ReplicaLimits {
     }
 }
 
-/// A model admits requests in order while they fit, and gives each one a token in every step.
+/// The one measure of a request's work: the seconds that it takes of a full replica.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct WorkModel {
+    pub(super) costs: Costs,
+    pub(super) largest: Batch,
+    pub(super) shared: Shared,
+    /// The median of the batches that streams met.
+    pub(super) usual: Batch,
+}
+
+impl WorkModel {
+    /// A client's error has no work. That of a failure, or of a request without counts, is unknown.
+    pub fn seconds(&self, row: &Row) -> Option<f64> {
+        match row.outcome {
+            Outcome::ClientError => Some(0.0),
+            outcome if outcome.is_failure() => None,
+            _ => Some(self.of(&Request::lengths_of(row)?)),
+        }
+    }
+
+    /// What its prompt adds to a step, and its share of each step of a batch full of its like.
+    pub(super) fn of(&self, request: &Request) -> f64 {
+        let work = request.work();
+        let prefill = Step { batch: self.usual, prompts: work.prompt, pairs: work.pairs };
+        let fitting = self.largest.tokens / self.shared.room(request);
+        let sequences = fitting.min(self.largest.sequences).max(1.0);
+        let full = Batch { sequences, tokens: sequences * work.size };
+        self.costs.seconds(prefill) - self.costs.seconds(self.usual.into())
+            + f64::from(work.steps) * self.costs.seconds(full.into()) / sequences
+    }
+}
+
+/// Admits requests in order while they fit, and gives each one a token in every step.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Model {
     pub costs: Costs,
     pub largest: Batch,
-    pub surcharge: Surcharge,
+    pub shared: Shared,
+    pub unseen: Unseen,
 }
 
-/// A surcharge stands for a cost that sets in only at large batches.
+/// Stands for a cost that sets in only in larger batches than were seen.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Surcharge {
+pub(super) struct Unseen {
     pub above_sequences: f64,
     /// The seconds that each further sequence adds to a step.
     pub per_sequence: f64,
 }
 
-/// A job is a request to replay.
+impl Model {
+    pub fn new(costs: Costs, limits: ReplicaLimits, shared: Shared) -> Self {
+        let unlimited = Batch { sequences: f64::INFINITY, tokens: f64::INFINITY };
+        Self { costs, largest: limits.or(unlimited), shared, unseen: Unseen::default() }
+    }
+
+    /// Serves the jobs, with their arrival times divided by `speed`. They must be in order of
+    /// arrival, and no more than [`MAX_JOBS`].
+    pub fn replay<'a>(
+        &'a self,
+        requests: &'a [Request],
+        jobs: &'a [Job],
+        speed: f64,
+    ) -> Replay<'a> {
+        debug_assert!(jobs.len() as u64 <= MAX_JOBS);
+        Replay {
+            model: self,
+            by_tokens: (0..TABULATED).map(|tokens| self.costs.of_tokens(tokens.into())).collect(),
+            requests,
+            jobs,
+            time_scale: 1.0 / speed,
+            now: 0.0,
+            steps: 0,
+            batch: Batch::default(),
+            room: 0.0,
+            started: Vec::with_capacity(jobs.len()),
+            ends: BinaryHeap::new(),
+            blocked: (f64::NEG_INFINITY, Bottleneck::Prefill),
+        }
+    }
+}
+
+/// One arrival in a replay.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Job {
     pub arrival: f64,
-    pub work: Work,
+    /// The index of the request that it repeats.
+    pub request: usize,
 }
 
-/// This is how a job fared, in seconds.
+/// How a job fared, in seconds.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Served {
-    /// Its place among the jobs.
-    pub index: usize,
+    pub request: usize,
     pub ttft: f64,
     /// From its first token to its last.
     pub decoding: f64,
@@ -66,86 +133,41 @@ pub(super) struct Served {
     pub waited_for: Bottleneck,
 }
 
-impl Model {
-    pub fn new(costs: Costs, limits: ReplicaLimits) -> Self {
-        let unlimited = Batch { sequences: f64::INFINITY, tokens: f64::INFINITY };
-        Self { costs, largest: limits.or(unlimited), surcharge: Surcharge::default() }
-    }
-
-    /// Serves the jobs, with their arrival times divided by `speed`. They must be in order of
-    /// arrival, and no more than [`MAX_JOBS`].
-    pub fn replay<'a>(&'a self, jobs: &'a [Job], speed: f64) -> Replay<'a> {
-        debug_assert!(jobs.len() as u64 <= MAX_JOBS);
-        Replay {
-            model: self,
-            jobs,
-            time_scale: 1.0 / speed,
-            now: 0.0,
-            steps: 0,
-            batch: Batch::default(),
-            started: Vec::with_capacity(jobs.len()),
-            ends: BinaryHeap::new(),
-            blocked: (f64::NEG_INFINITY, Bottleneck::Prefill),
-        }
-    }
-
-    fn step(&self, batch: Batch) -> f64 {
-        let Surcharge { above_sequences, per_sequence } = self.surcharge;
-        self.costs.step(batch) + per_sequence * (batch.sequences - above_sequences).max(0.0)
-    }
-}
-
-/// A replay yields the jobs in the order in which they end.
+/// Yields the jobs in the order in which they end.
 pub(super) struct Replay<'a> {
     model: &'a Model,
+    /// [`Costs::of_tokens`] for the commonest steps, which would take most of a forecast's time.
+    by_tokens: Vec<f64>,
+    requests: &'a [Request],
     jobs: &'a [Job],
     time_scale: f64,
     now: f64,
     steps: u64,
     batch: Batch,
+    /// What the batch takes of the KV cache.
+    room: f64,
     /// For each job admitted so far, the time of its first token and what it waited for.
     started: Vec<(f64, Bottleneck)>,
-    /// For each running job, its last step times [`MAX_JOBS`] plus its index. The heap takes most
+    /// For each running job, its last step times [`MAX_JOBS`] plus its index. The heap takes much
     /// of a forecast's time, and one number compares faster than a pair.
     ends: BinaryHeap<Reverse<u64>>,
     /// When a limit last kept a job out, and which.
     blocked: (f64, Bottleneck),
 }
 
-impl Iterator for Replay<'_> {
-    type Item = Served;
-
-    fn next(&mut self) -> Option<Served> {
-        loop {
-            let Some(&Reverse(end)) = self.ends.peek() else {
-                self.now = self.now.max(self.next_arrival()?);
-                self.prefill(self.model.step(self.batch));
-                continue;
-            };
-            if end / MAX_JOBS <= self.steps {
-                self.ends.pop();
-                return Some(self.finish((end % MAX_JOBS) as usize));
-            }
-            let step = self.model.step(self.batch);
-            if !self.prefill(step) {
-                self.decode(step, end / MAX_JOBS - self.steps);
-            }
-        }
-    }
-}
-
 impl Replay<'_> {
     /// Admits the jobs that have arrived and fit, and takes one step with their prompts. Returns
     /// whether there were any.
-    fn prefill(&mut self, step: f64) -> bool {
+    fn prefill(&mut self) -> bool {
         let first_new = self.started.len();
-        let mut prompts = 0.0;
+        let mut step = Step::from(self.batch);
         while let Some(arrival) = self.next_arrival()
             && arrival <= self.now
         {
             let index = self.started.len();
-            let work = self.jobs[index].work;
-            if let Some(limit) = self.limit_against(work) {
+            let request = &self.requests[self.jobs[index].request];
+            let (work, room) = (request.work(), self.model.shared.room(request));
+            if let Some(limit) = self.limit_against(room) {
                 self.blocked = (self.now, limit);
                 break;
             }
@@ -156,12 +178,14 @@ impl Replay<'_> {
             self.ends.push(Reverse(last_step * MAX_JOBS + index as u64));
             self.batch.sequences += 1.0;
             self.batch.tokens += work.size;
-            prompts += work.prompt;
+            self.room += room;
+            step.prompts += work.prompt;
+            step.pairs += work.pairs;
         }
         if self.started.len() == first_new {
             return false;
         }
-        self.now += step + self.model.costs.per_prompt_token * prompts;
+        self.now += self.seconds(step);
         self.steps += 1;
         for (first_token, _) in &mut self.started[first_new..] {
             *first_token = self.now;
@@ -170,12 +194,12 @@ impl Replay<'_> {
     }
 
     /// An idle server takes any job, so that every replay ends.
-    fn limit_against(&self, work: Work) -> Option<Bottleneck> {
+    fn limit_against(&self, room: f64) -> Option<Bottleneck> {
         if self.batch.sequences == 0.0 {
             None
         } else if self.batch.sequences >= self.model.largest.sequences {
             Some(Bottleneck::Slots)
-        } else if self.batch.tokens + work.size > self.model.largest.tokens {
+        } else if self.room + room > self.model.largest.tokens {
             Some(Bottleneck::KvTokens)
         } else {
             None
@@ -183,7 +207,8 @@ impl Replay<'_> {
     }
 
     /// Takes at once all the steps in which the batch stays as it is.
-    fn decode(&mut self, step: f64, until_next_end: u64) {
+    fn decode(&mut self, until_next_end: u64) {
+        let step = self.seconds(self.batch.into());
         let count = match self.next_arrival() {
             Some(arrival) if arrival > self.now => {
                 until_next_end.min((((arrival - self.now) / step) as u64).saturating_add(1))
@@ -194,13 +219,22 @@ impl Replay<'_> {
         self.steps += count;
     }
 
+    fn seconds(&self, step: Step) -> f64 {
+        let Model { costs, unseen, .. } = self.model;
+        let known = self.by_tokens.get(step.tokens() as usize);
+        known.copied().unwrap_or_else(|| costs.of_tokens(step.tokens()))
+            + costs.beside_tokens(step)
+            + unseen.per_sequence * (step.batch.sequences - unseen.above_sequences).max(0.0)
+    }
+
     fn finish(&mut self, index: usize) -> Served {
-        let Job { arrival, work } = self.jobs[index];
+        let Job { arrival, request } = self.jobs[index];
         self.batch.sequences -= 1.0;
-        self.batch.tokens -= work.size;
+        self.batch.tokens -= self.requests[request].work().size;
+        self.room -= self.model.shared.room(&self.requests[request]);
         let (first_token, waited_for) = self.started[index];
         let ttft = first_token - arrival * self.time_scale;
-        Served { index, ttft, decoding: self.now - first_token, waited_for }
+        Served { request, ttft, decoding: self.now - first_token, waited_for }
     }
 
     fn next_arrival(&self) -> Option<f64> {
@@ -208,52 +242,27 @@ impl Replay<'_> {
     }
 }
 
-/// This many jobs of `u32::MAX` steps each still fit the numbers in [`Replay::ends`].
-const MAX_JOBS: u64 = 1 << 15;
+impl Iterator for Replay<'_> {
+    type Item = Served;
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const APART: [f64; 3] = [0.0, 4.0, 40.0];
-
-    /// Replays three jobs of 100 tokens that take 4 steps after their first, at twice their speed. A
-    /// step takes 1 s, and a prompt 0.5 s.
-    fn replay(arrivals: [f64; 3], limits: ReplicaLimits) -> Vec<(f64, f64, Bottleneck)> {
-        let costs =
-            Costs { base: 1.0, per_sequence: 0.0, per_context_token: 0.0, per_prompt_token: 0.25 };
-        let work = Work { prompt: 2.0, steps: 4, size: 100.0 };
-        let jobs = arrivals.map(|arrival| Job { arrival, work });
-        let model = Model::new(costs, limits);
-        model.replay(&jobs, 2.0).map(|job| (job.ttft, job.decoding, job.waited_for)).collect()
-    }
-
-    #[test]
-    fn a_prompt_joins_at_the_next_step_and_holds_up_the_batch() {
-        let times = [(1.5, 4.5), (2.0, 4.0), (1.5, 4.0)];
-        assert_eq!(
-            replay(APART, ReplicaLimits::default()),
-            times.map(|(a, b)| (a, b, Bottleneck::Prefill))
-        );
-    }
-
-    #[test]
-    fn jobs_that_arrive_together_fill_the_cache_exactly() {
-        let found = replay([0.0; 3], ReplicaLimits { slots: None, kv_tokens: Some(200) });
-        let together = (2.0, 4.0, Bottleneck::Prefill);
-        assert_eq!(found, [together, together, (7.5, 4.0, Bottleneck::KvTokens)]);
-    }
-
-    #[test]
-    fn a_job_that_does_not_fit_waits_and_names_the_limit() {
-        let alone = (1.5, 4.0, Bottleneck::Prefill);
-        for (slots, kv_tokens, limit) in
-            [(Some(1), None, Bottleneck::Slots), (None, Some(50), Bottleneck::KvTokens)]
-        {
-            assert_eq!(
-                replay(APART, ReplicaLimits { slots, kv_tokens }),
-                [alone, (5.0, 4.0, limit), alone]
-            );
+    fn next(&mut self) -> Option<Served> {
+        loop {
+            let Some(&Reverse(end)) = self.ends.peek() else {
+                self.now = self.now.max(self.next_arrival()?);
+                self.prefill();
+                continue;
+            };
+            if end / MAX_JOBS <= self.steps {
+                self.ends.pop();
+                return Some(self.finish((end % MAX_JOBS) as usize));
+            }
+            if !self.prefill() {
+                self.decode(end / MAX_JOBS - self.steps);
+            }
         }
     }
 }
+
+/// This many jobs of `u32::MAX` steps each still fit the numbers in [`Replay::ends`].
+const MAX_JOBS: u64 = 1 << 15;
+const TABULATED: u32 = 1024;

@@ -1,20 +1,23 @@
-//! Makes the forecast for one replica.
+//! Makes the forecast for one replica: the estimate, and the range around it.
+//!
+//! The range's margins apply to the costs, and not to the rate. So it is wider where an objective
+//! is close to the idle latency. After changing a constant here, run `benches/forecast.rs`.
 
-use super::answer::{CurvePoint, Forecast, Unknown};
-use super::calibration::Calibration;
-use super::change;
-use super::fit::Costs;
-use super::goal::{Deadlines, Goal};
-use super::model::{Model, ReplicaLimits};
-use super::range;
-use super::request::Request;
-use super::sample::{MAX_REQUESTS, Sample};
-use super::search::Search;
+use super::costs::{self, Costs};
+use super::model::{Model, ReplicaLimits, Unseen, WorkModel};
+use super::request::{Deadlines, Goal, Request, Shared, WhatIf};
+use super::sample::{Batch, Sample};
+use super::search::{Bracket, Calibration, Search};
 use super::traffic::Traffic;
+use super::{Forecast, MAX_REQUESTS, Unknown};
 
-/// Forecasts from the newest of a replica's requests, which may be in any order. `goals` must have
-/// an entry for the class of each.
-pub fn for_replica(mut requests: Vec<Request>, goals: &[Goal], limits: ReplicaLimits) -> Forecast {
+/// `requests` may be in any order. `goals` must have an entry for the class of each.
+pub(super) fn forecast(
+    mut requests: Vec<Request>,
+    goals: &[Goal],
+    limits: ReplicaLimits,
+    what_if: &[WhatIf],
+) -> Forecast {
     // Every field breaks ties, so that the order in which the requests were given changes nothing.
     let tie_break = |it: &Request| {
         let (duration, ttft) = (it.duration.to_bits(), it.ttft.map(f32::to_bits));
@@ -24,98 +27,210 @@ pub fn for_replica(mut requests: Vec<Request>, goals: &[Goal], limits: ReplicaLi
         a.arrival.total_cmp(&b.arrival).then_with(|| tie_break(a).cmp(&tie_break(b)))
     });
     let newest = &requests[requests.len().saturating_sub(MAX_REQUESTS)..];
-    forecast(newest, goals, limits).unwrap_or_else(Forecast::from)
+    let replica = Replica::fit(newest, goals, limits);
+    Forecast {
+        is_cache_unreported: !newest.iter().any(|request| request.is_cache_reported),
+        ..replica.and_then(|replica| replica.forecast(what_if)).unwrap_or_else(Forecast::from)
+    }
 }
 
-fn forecast(
-    requests: &[Request],
-    goals: &[Goal],
+/// A replica whose model has passed the check against its own requests.
+struct Replica<'a> {
+    goals: &'a [Goal],
     limits: ReplicaLimits,
-) -> Result<Forecast, Unknown> {
-    let goal = |request: &Request| &goals[usize::from(request.class)];
-    let without_objectives = requests.iter().filter(|request| goal(request).objectives.is_none());
-    if 2 * without_objectives.count() > requests.len() {
-        return Err(Unknown::ObjectivesNotGiven);
-    }
-    let (sample, costs) = fit_since_last_change(requests, goals)?;
-    let requests = sample.requests;
-    let deadlines: Vec<_> =
-        requests.iter().map(|request| goal(request).deadlines(request)).collect();
-    let model = Model::new(costs, limits);
-    let calibration = Calibration::new(&sample, &deadlines, &model)?;
-    let traffic = Traffic::new(requests)?;
-    let search = Search { requests, deadlines: &deadlines, traffic: &traffic, calibration };
+    /// The requests that `traffic` repeats.
+    mix: &'a [Request],
+    traffic: Traffic,
+    /// Whether the mix met its targets by more than luck.
+    has_held: bool,
+    model: Model,
+    work: WorkModel,
+    calibration: Calibration,
+    /// The p95 of the batches that streams met.
+    seen: Batch,
+    /// A fit to the quarter of the streams that met the largest batches. A cost that has only begun
+    /// to show is lost in the fit to all.
+    busy_costs: Costs,
+}
 
-    // If the requests met their targets, no figure may be below their rate, whatever the model says.
-    let floor = if has_held(&sample, &deadlines) { traffic.own_rate } else { 0.0 };
-    let bracket = search.capacity(&model);
-    let estimate = bracket.held.max(floor);
-    if estimate == 0.0 {
-        return Err(Unknown::MissedAtAnyLoad);
-    }
-    let reach = (estimate / traffic.own_rate).max(1.0);
-    if reach > MAX_REACH && limits.are_declared() {
-        return Err(Unknown::LoadTooLight);
-    }
+impl<'a> Replica<'a> {
+    fn fit(
+        requests: &'a [Request],
+        goals: &'a [Goal],
+        limits: ReplicaLimits,
+    ) -> Result<Self, Unknown> {
+        let without_objectives = requests.iter().filter(|it| goal(goals, it).objectives.is_none());
+        if 2 * without_objectives.count() > requests.len() {
+            return Err(Unknown::ObjectivesNotGiven);
+        }
+        let mut sample = long_enough(requests, goals)?;
+        if let Some(first) = costs::first_after_change(&sample) {
+            drop(sample);
+            sample = long_enough(&requests[first..], goals).map_err(|_| Unknown::ServerChanged)?;
+        }
+        let costs = Costs::fit(sample.streams.iter());
+        if costs.are_outdated(&sample) {
+            return Err(Unknown::ServerChanged);
+        }
 
-    let low = range::low(&search, &sample, costs, limits).clamp(floor, estimate);
-    let high = (reach <= MAX_REACH).then(|| range::high(&search, &model, reach).max(estimate));
-    let headroom = Some(low / traffic.own_rate);
-    let work = Some(super::WorkModel { costs, largest: limits.or(sample.peak) });
-    if !limits.are_declared() {
-        return Ok(Forecast {
-            low: Some(low),
-            high,
-            headroom,
+        let deadlines = deadlines(sample.requests, goals);
+        let model = Model::new(costs, limits, sample.shared);
+        let calibration =
+            Calibration::new(&sample, &deadlines, &model).ok_or(Unknown::ModelDoesNotFit)?;
+
+        let batch = |percent| Batch::percentile(percent, sample.streams.iter().map(|it| it.batch));
+        let largest = limits.or(sample.peak);
+        let work = WorkModel { costs, largest, shared: sample.shared, usual: batch(50.0) };
+        let traffic = Traffic::new(sample.requests, |request| work.of(request))
+            .ok_or(Unknown::ModelDoesNotFit)?;
+        let busy_from = batch(75.0).sequences;
+        let busy = sample.streams.iter().filter(|stream| stream.batch.sequences >= busy_from);
+        Ok(Self {
+            goals,
+            limits,
+            mix: &sample.requests[traffic.mix_from..],
+            has_held: has_held(&sample, &deadlines, traffic.mix_from),
+            traffic,
+            model,
             work,
-            ..Unknown::LimitsNotDeclared.into()
-        });
+            calibration,
+            seen: batch(95.0),
+            busy_costs: Costs::fit(busy),
+        })
     }
-    Ok(Forecast {
-        requests_per_second: Some(estimate),
-        low: Some(low),
-        high,
-        headroom,
-        work,
-        limited_by: search.bottleneck(&model, bracket.failed),
-        unknown: None,
-        curve: curve(&search, &model, estimate),
-    })
+
+    fn forecast(&self, what_if: &[WhatIf]) -> Result<Forecast, Unknown> {
+        let changed = |request: &Request| what_if.iter().fold(*request, |it, by| by.apply(it));
+        let requests: Vec<_> = self.mix.iter().map(changed).collect();
+        let search = Search {
+            requests: &requests,
+            deadlines: &deadlines(&requests, self.goals),
+            jobs: &self.traffic.jobs,
+            calibration: self.calibration,
+        };
+        let shared = what_if.iter().fold(self.model.shared, |it, by| by.apply_to_prefix(it));
+        let model = Model { shared, ..self.model };
+
+        let own_rate = self.traffic.own_rate;
+        // No figure may be below a rate that these very requests held, whatever the model says.
+        let floor = if self.has_held && requests == self.mix { own_rate } else { 0.0 };
+        let bracket =
+            search.capacity(&model, Bracket { held: own_rate / SPAN, failed: own_rate * SPAN });
+        let estimate = bracket.held.max(floor);
+        if estimate == 0.0 {
+            return Err(Unknown::MissedAtAnyLoad);
+        }
+        let low = self.low(&search, model, estimate).max(floor);
+        let high = self.high(&search, model, estimate).max(estimate);
+        let mean_work =
+            self.mix.iter().map(|it| self.work.of(it)).sum::<f64>() / self.mix.len() as f64;
+        let range = Forecast {
+            low: Some(low),
+            high: Some(high),
+            headroom: Some(low / own_rate),
+            work: Some(self.work),
+            mean_work,
+            ..Forecast::default()
+        };
+        if !self.limits.are_known() {
+            // Without limits, a model whose costs do not grow may hold any rate.
+            let high = range.high.filter(|_| bracket.failed < own_rate * SPAN);
+            return Ok(Forecast { high, unknown: Some(Unknown::LimitsNotDeclared), ..range });
+        }
+        let point = |share| search.curve_point(&model, share * estimate);
+        Ok(Forecast {
+            requests_per_second: Some(estimate),
+            limited_by: search.bottleneck(&model, bracket.failed),
+            curve: CURVE.map(point).into(),
+            ..range
+        })
+    }
+
+    /// Searches again with a worse model.
+    fn low(&self, search: &Search<'_>, model: Model, estimate: f64) -> f64 {
+        let worse = (1.0 + 4.0 * self.traffic.burstiness / self.root_of_count()).max(WORSE);
+        let lower = |so_far: f64, model: Model| {
+            let bracket = Bracket { held: self.traffic.own_rate / SPAN, failed: so_far };
+            search.capacity(&model, bracket).held
+        };
+        [model.costs, self.busy_costs].into_iter().fold(estimate, |so_far, costs| {
+            let per_sequence = UNSEEN_COST * costs.seconds(self.seen.into()) / self.seen.sequences;
+            let unseen = Unseen { above_sequences: self.seen.sequences, per_sequence };
+            let model = Model { costs: costs.times(worse), unseen, ..model };
+            let low = lower(so_far, model);
+            if self.limits.are_known() {
+                return low;
+            }
+            // A limit that is not known may be absent, so that large batches slow the tokens. Or it
+            // may lie just above what was in use, so that requests queue. Either can be the worse.
+            lower(low, Model { largest: self.work.largest, ..model })
+        })
+    }
+
+    /// Searches again with a better model, and adds more the further the estimate is from the load.
+    fn high(&self, search: &Search<'_>, model: Model, estimate: f64) -> f64 {
+        let costs = model.costs.times(1.0 / (1.0 + 4.5 / self.root_of_count()).max(BETTER));
+        let shared = match model.shared {
+            _ if !search.requests.iter().any(|request| request.is_cache_reported) => {
+                Shared::AllInput
+            }
+            Shared::Prefix(0) => model.shared,
+            _ => Shared::AllCached,
+        };
+        let bracket = Bracket { held: estimate, failed: self.traffic.own_rate * SPAN };
+        let held = search.capacity(&Model { costs, shared, ..model }, bracket).held;
+        let reach = estimate / self.traffic.own_rate;
+        held.max(estimate) * (reach / 2.0).max(1.0).powf(REACH_EXPONENT)
+    }
+
+    fn root_of_count(&self) -> f64 {
+        (self.mix.len() as f64).sqrt()
+    }
 }
 
-fn fit_since_last_change<'a>(
-    requests: &'a [Request],
-    goals: &[Goal],
-) -> Result<(Sample<'a>, Costs), Unknown> {
-    let mut sample = Sample::new(requests, goals)?;
-    if let Some(first) = change::first_after(&sample) {
-        sample = Sample::new(&requests[first..], goals).map_err(|_| Unknown::ServerChanged)?;
+/// A sample must be long enough for its targets to allow five misses.
+fn long_enough<'a>(requests: &'a [Request], goals: &[Goal]) -> Result<Sample<'a>, Unknown> {
+    let allowed = requests.iter().map(|request| 1.0 - goal(goals, request).target).sum::<f64>();
+    let needed = (5.0 * requests.len() as f64 / allowed).round() as usize;
+    if requests.len() < needed.clamp(MIN_REQUESTS, MAX_REQUESTS) {
+        return Err(Unknown::TooFewRequests);
     }
-    let costs = Costs::fit(&sample.streams);
-    if change::is_under_way(&sample, &costs) {
-        return Err(Unknown::ServerChanged);
-    }
-    Ok((sample, costs))
+    let sample = Sample::of_any_length(requests);
+    sample.filter(|sample| sample.streams.len() >= MIN_STREAMS).ok_or(Unknown::TooFewStreams)
 }
 
-/// Whether the requests met their targets by more than luck.
-fn has_held(sample: &Sample<'_>, deadlines: &[Deadlines]) -> bool {
+/// Whether the requests from this index on met their targets by more than luck.
+fn has_held(sample: &Sample<'_>, deadlines: &[Deadlines], from: usize) -> bool {
     let (mut misses, mut allowed) = (0.0, 0.0);
-    for (index, (span, deadlines)) in sample.spans.iter().zip(deadlines).enumerate() {
+    for (index, (span, deadlines)) in sample.spans.iter().zip(deadlines).enumerate().skip(from) {
         misses += f64::from(deadlines.miss(sample.ttft(index), span.seconds()).is_some());
         allowed += deadlines.allowance;
     }
     misses + 2.0 * misses.sqrt() <= allowed
 }
 
-/// The points lie closer together around the estimate, where the curve bends.
-fn curve(search: &Search<'_>, model: &Model, estimate: f64) -> Vec<CurvePoint> {
-    let shares = [0.2, 0.4, 0.6, 0.7, 0.8, 0.9, 0.95, 1.0, 1.05, 1.1];
-    shares.iter().map(|share| search.curve_point(model, share * estimate)).collect()
+fn deadlines(requests: &[Request], goals: &[Goal]) -> Vec<Deadlines> {
+    requests.iter().map(|request| goal(goals, request).deadlines(request)).collect()
 }
 
-/// An estimate may be at most this many times the rate that was seen.
-const MAX_REACH: f64 = 8.0;
+fn goal<'a>(goals: &'a [Goal], request: &Request) -> &'a Goal {
+    &goals[usize::from(request.class)]
+}
+
+const MIN_REQUESTS: usize = 500;
+const MIN_STREAMS: usize = 250;
+/// A search goes from this many times below the rate that was seen to as many above it.
+const SPAN: f64 = 256.0;
+/// The curve's rates as shares of the estimate. They lie closer together where it bends.
+const CURVE: [f64; 10] = [0.2, 0.4, 0.6, 0.7, 0.8, 0.9, 0.95, 1.0, 1.05, 1.1];
+/// The least factors on the costs for `low` and for `high`. A short log gets more.
+const WORSE: f64 = 1.1;
+const BETTER: f64 = 1.12;
+/// For `low`, each sequence beyond the batches that were seen costs this share of a mean one more.
+/// That is several times what an H100 lost as its clock fell under its power limit.
+const UNSEEN_COST: f64 = 0.06;
+/// This raises `high` by 9% each time the reach doubles.
+const REACH_EXPONENT: f64 = 0.12;
 
 #[cfg(test)]
 mod tests {
@@ -125,23 +240,27 @@ mod tests {
     #[test]
     fn requests_have_held_only_with_room_for_luck() {
         // 15 misses are allowed, and 9 + 2√9 is 15.
-        let goal = Goal { target: 0.75, ..goal(1.0, 1.0) };
+        let goals = [Goal { target: 0.75, ..goal(1.0, 1.0) }];
         for (misses, expected) in [(9, true), (10, false)] {
             let requests = lone_streams(1.0, &[(misses, 20.0, 2.0), (60 - misses, 20.0, 1.0)]);
-            let deadlines: Vec<_> = requests.iter().map(|it| goal.deadlines(it)).collect();
-            assert_eq!(has_held(&Sample::of_any_length(&requests).unwrap(), &deadlines), expected);
+            let sample = Sample::of_any_length(&requests).unwrap();
+            assert_eq!(has_held(&sample, &deadlines(&requests, &goals), 0), expected);
         }
     }
 
     #[test]
-    fn half_of_the_requests_must_have_objectives() {
-        let goals = [goal(1.0, 1.0), Goal { objectives: None, target: 0.99 }];
-        for (without, reason) in [(2, Unknown::TooFewRequests), (3, Unknown::ObjectivesNotGiven)] {
-            let mut requests = lone_streams(1.0, &[(4, 20.0, 1.0)]);
-            for request in &mut requests[..without] {
-                request.class = 1;
-            }
-            assert_eq!(forecast(&requests, &goals, ReplicaLimits::default()), Err(reason));
+    fn a_sample_needs_five_allowed_misses_and_250_streams() {
+        let refusal = |requests: &[Request], target| {
+            long_enough(requests, &[Goal { target, ..goal(1.0, 1.0) }]).err()
+        };
+        let mut requests = lone_streams(8.0, &[(20_000, 20.0, 1.0)]);
+        for (count, target) in [(500, 0.9), (1250, 0.996), (20_000, 0.9999)] {
+            assert_eq!(refusal(&requests[..count], target), None);
+            assert_eq!(refusal(&requests[..count - 1], target), Some(Unknown::TooFewRequests));
         }
+        // The last stream lies at the sample's edge, and does not count.
+        requests[..749].iter_mut().for_each(|request| request.ttft = None);
+        assert_eq!(refusal(&requests[..1000], 0.99), None);
+        assert_eq!(refusal(&requests[..999], 0.99), Some(Unknown::TooFewStreams));
     }
 }

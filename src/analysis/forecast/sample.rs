@@ -1,14 +1,13 @@
 //! Works out, from the times of a replica's requests, what else ran during each of them.
 
-use super::answer::Unknown;
-use super::goal::Goal;
-use super::rank::{median, percentile};
-use super::request::Request;
+use std::array;
+use std::collections::BTreeMap;
 
-/// A forecast uses at most this many of a replica's requests, the newest.
-pub const MAX_REQUESTS: usize = 20_000;
+use super::costs::{AMOUNTS, Step};
+use super::request::{Request, Shared, Work};
+use crate::analysis::statistics::{median, percentile};
 
-/// A sample is a run of one replica's requests, with the load that each of them met.
+/// A run of one replica's requests, with the load that each of them met.
 pub struct Sample<'a> {
     /// In order of arrival.
     pub requests: &'a [Request],
@@ -16,79 +15,119 @@ pub struct Sample<'a> {
     pub spans: Vec<Span>,
     /// The requests that show the server's speed, in order of arrival. The others are only load.
     pub streams: Vec<Stream>,
-    /// The p99 of what was in use when a request began to decode.
-    pub peak: Batch,
-    prefilled: Prefilled,
+    pub(super) shared: Shared,
+    /// The p99 of the sequences and of the room in use when a request began to decode.
+    pub(super) peak: Batch,
+    /// The time of each step that gave first tokens, with the prompt tokens prefilled until then.
+    prefilled: Vec<(f64, f64)>,
     /// The sample less its two edges, where requests ran beside others that are not in the sample.
     inside: Span,
 }
 
-/// A span is the time from a request's first token to its last, in seconds since the sample began.
-#[derive(Clone, Copy)]
-pub struct Span {
-    pub first: f64,
-    pub last: f64,
-}
-
-/// A stream is a request whose speed was seen, with the load that it met.
-#[derive(Clone, Copy)]
-pub struct Stream {
-    /// Its place in [`Sample::requests`].
-    pub index: usize,
-    pub tpot: f64,
-    /// The mean over its span, itself included.
-    pub batch: Batch,
-    /// The prompt tokens of others that were prefilled during its span, for each of its steps.
-    pub prompts: f64,
-}
-
-/// A batch is the requests that decode together.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Batch {
-    pub sequences: f64,
-    /// What they hold in the KV cache.
-    pub tokens: f64,
-}
-
 impl<'a> Sample<'a> {
-    /// Fails unless the sample is long enough for a forecast.
-    pub(super) fn new(requests: &'a [Request], goals: &[Goal]) -> Result<Self, Unknown> {
-        if requests.len() < requests_needed(requests, goals) {
-            return Err(Unknown::TooFewRequests);
-        }
-        let sample = Self::of_any_length(requests);
-        sample.filter(|sample| sample.streams.len() >= 2 * BLOCK).ok_or(Unknown::TooFewStreams)
-    }
-
-    /// Returns `None` if no request has a TTFT.
+    /// `requests` must be in order of arrival. Returns `None` if none has a TTFT.
     pub fn of_any_length(requests: &'a [Request]) -> Option<Self> {
         let spans = spans(requests)?;
-        let (means, peak) = batches(requests, &spans);
-        let prefilled = Prefilled::new(requests, &spans);
-
-        let edge = percentile(95.0, spans.iter().map(Span::seconds)).unwrap_or_default();
+        let edge = percentile(95.0, spans.iter().map(Span::seconds))?;
         let end = spans.iter().map(|span| span.last).fold(0.0, f64::max);
-        let inside = Span { first: edge, last: end - edge };
-        let mut streams = Vec::new();
-        for (index, (request, span)) in requests.iter().zip(&spans).enumerate() {
-            let is_timed = request.ttft.is_some() && span.seconds() > 0.0;
-            if is_timed && inside.covers(span) && request.output >= MIN_OUTPUT {
-                let steps = f64::from(request.work().steps);
-                streams.push(Stream {
-                    index,
-                    tpot: span.seconds() / steps,
-                    batch: means[index],
-                    prompts: prefilled.during(span) / steps,
-                });
+        // A log that was cut by arrival lacks the requests that joined its last ones.
+        let last_arrival = requests.last()?.arrival - requests[0].arrival;
+        Some(Self::new(requests, spans, Span { first: edge, last: last_arrival.min(end - edge) }))
+    }
+
+    /// Lists the streams at the edges too.
+    pub fn untrimmed(requests: &'a [Request]) -> Option<Self> {
+        Some(Self::new(requests, spans(requests)?, Span { first: 0.0, last: f64::INFINITY }))
+    }
+
+    fn new(requests: &'a [Request], spans: Vec<Span>, inside: Span) -> Self {
+        let mut sample = Self {
+            requests,
+            spans,
+            streams: Vec::with_capacity(requests.len()),
+            shared: Shared::find(requests),
+            peak: Batch::default(),
+            prefilled: Vec::with_capacity(requests.len()),
+            inside,
+        };
+        sample.retrace();
+        sample
+    }
+
+    /// Goes through the first and last tokens in order of time, and sums the work in between.
+    fn retrace(&mut self) {
+        let mut prefills = self.prefills().into_iter().peekable();
+        let mut open = BTreeMap::new();
+        let mut in_use = Vec::with_capacity(self.spans.len());
+        let (mut batch, mut room) = (Batch::default(), 0.0);
+        let (mut totals, mut before) = (Totals::default(), 0.0);
+        for (time, change, index) in self.events() {
+            while let Some(prefill) = prefills.next_if(|prefill| prefill.time <= time) {
+                totals.add_prefill(Step { batch, prompts: prefill.prompts, pairs: prefill.pairs });
+                self.prefilled.push((prefill.time, totals.prompts));
+            }
+            totals.add_decoding(batch, time - before);
+            before = time;
+
+            let (change, index) = (f64::from(change), index as usize);
+            let request = &self.requests[index];
+            batch.sequences += change;
+            batch.tokens += change * request.work().size;
+            room += change * self.shared.room(request);
+            if change > 0.0 {
+                in_use.push(Batch { tokens: room, ..batch });
+                if request.ttft.is_some() && request.output >= MIN_OUTPUT {
+                    open.insert(index, totals);
+                }
+            } else if let Some(start) = open.remove(&index)
+                && self.has_neighbours(index)
+            {
+                let seconds = self.spans[index].seconds();
+                self.streams.push(totals.since(&start, index, seconds, request.work().steps));
             }
         }
-        Some(Self { requests, spans, streams, peak, prefilled, inside })
+        let mut total = totals.prompts;
+        self.prefilled.extend(prefills.map(|prefill| {
+            total += prefill.prompts;
+            (prefill.time, total)
+        }));
+        self.streams.sort_unstable_by_key(|stream| stream.index);
+        self.peak = Batch::percentile(99.0, in_use.iter().copied());
+    }
+
+    /// The time of each start and end of decoding, its change to the batch, and the request's index.
+    fn events(&self) -> Vec<(f64, i8, u32)> {
+        let mut events = Vec::with_capacity(2 * self.spans.len());
+        for (index, span) in (0..).zip(&self.spans).filter(|(_, span)| span.seconds() > 0.0) {
+            events.extend([(span.first, 1, index), (span.last, -1, index)]);
+        }
+        events.sort_unstable_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)));
+        events
+    }
+
+    /// Joins the prompts whose first tokens came together, since one step took them all.
+    fn prefills(&self) -> Vec<Prefill> {
+        let prefill = |(request, span): (&Request, &Span)| {
+            let Work { prompt, pairs, .. } = request.work();
+            Prefill { time: span.first - SAME_STEP, prompts: prompt, pairs }
+        };
+        let mut prefills: Vec<_> = self.requests.iter().zip(&self.spans).map(prefill).collect();
+        prefills.sort_unstable_by(|a, b| a.time.total_cmp(&b.time));
+        prefills.dedup_by(|next, step| {
+            let is_same = next.time - step.time <= SAME_STEP;
+            if is_same {
+                step.prompts += next.prompts;
+                step.pairs += next.pairs;
+            }
+            is_same
+        });
+        prefills
     }
 
     /// Cuts the streams into runs of equal length, with the newest first. The oldest streams may be
     /// left over.
     pub(super) fn blocks(&self) -> impl Iterator<Item = &[Stream]> {
-        self.streams.rchunks_exact(BLOCK)
+        self.streams.rchunks_exact(self.streams.len().clamp(1, BLOCK))
     }
 
     /// The seconds from the sample's first arrival to that of a request.
@@ -102,22 +141,64 @@ impl<'a> Sample<'a> {
 
     /// Whether the requests that ran beside this one are all in the sample.
     pub fn has_neighbours(&self, index: usize) -> bool {
-        self.inside.covers(&self.spans[index])
+        let span = self.spans[index];
+        self.inside.first <= span.first && span.last <= self.inside.last
     }
 
     /// The prompt tokens of others that were prefilled while a request waited for its first token.
     pub fn prompts_ahead(&self, index: usize) -> f64 {
-        let all = self.prefilled.until(self.spans[index].first + SAME_STEP)
-            - self.prefilled.until(self.arrival(index));
+        let until = |time: f64| {
+            let count = self.prefilled.partition_point(|&(step, _)| step <= time);
+            self.prefilled[..count].last().map_or(0.0, |&(_, total)| total)
+        };
+        let all = until(self.spans[index].first) - until(self.arrival(index));
         (all - self.requests[index].work().prompt).max(0.0)
     }
 }
 
+/// The time from a request's first token to its last, in seconds since the sample began.
+#[derive(Clone, Copy)]
+pub struct Span {
+    pub first: f64,
+    pub last: f64,
+}
+
+impl Span {
+    pub fn seconds(&self) -> f64 {
+        self.last - self.first
+    }
+}
+
+/// A request whose speed was seen, with the load that it met.
+#[derive(Clone, Copy)]
+pub struct Stream {
+    /// Its place in [`Sample::requests`].
+    pub index: usize,
+    pub tpot: f64,
+    /// The mean over its span, itself included.
+    pub batch: Batch,
+    /// The prompt tokens of others that were prefilled during its span, for each of its steps.
+    pub prompts: f64,
+    /// The same for their pairs.
+    pub pairs: f64,
+    /// The mean of [`Step::amounts`] over its steps.
+    pub(super) amounts: [f32; AMOUNTS],
+}
+
 impl Stream {
-    /// The amounts of work in its mean step, in the order of their costs.
+    /// The work in its mean step, for a server whose costs are linear: 1, the sequences, their
+    /// context, and the prompt tokens.
     pub fn work(&self) -> [f64; 4] {
         [1.0, self.batch.sequences, self.batch.tokens, self.prompts]
     }
+}
+
+/// The requests that decode together.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Batch {
+    pub sequences: f64,
+    /// Their context.
+    pub tokens: f64,
 }
 
 impl Batch {
@@ -131,94 +212,82 @@ impl Batch {
     }
 }
 
-impl Span {
-    pub fn seconds(&self) -> f64 {
-        self.last - self.first
+/// The prompts of one step.
+struct Prefill {
+    /// A moment before the step's tokens reached the tap.
+    time: f64,
+    prompts: f64,
+    pairs: f64,
+}
+
+/// The work since the sample began. That of a stream is the difference of two of these.
+#[derive(Clone, Copy, Default)]
+struct Totals {
+    /// The batch and its amounts, integrated over time.
+    batch: Batch,
+    decoding: [f64; AMOUNTS],
+    /// What prompts added to their steps.
+    prompts: f64,
+    pairs: f64,
+    prefilling: [f64; AMOUNTS],
+}
+
+impl Totals {
+    fn add_decoding(&mut self, batch: Batch, seconds: f64) {
+        self.batch.sequences += batch.sequences * seconds;
+        self.batch.tokens += batch.tokens * seconds;
+        for (total, amount) in self.decoding.iter_mut().zip(Step::from(batch).amounts()) {
+            *total += amount * seconds;
+        }
     }
 
-    fn covers(&self, other: &Self) -> bool {
-        self.first <= other.first && other.last <= self.last
+    fn add_prefill(&mut self, step: Step) {
+        self.prompts += step.prompts;
+        self.pairs += step.pairs;
+        let (with, without) = (step.amounts(), Step::from(step.batch).amounts());
+        self.prefilling = array::from_fn(|i| self.prefilling[i] + with[i] - without[i]);
+    }
+
+    fn since(&self, start: &Self, index: usize, seconds: f64, steps: u32) -> Stream {
+        let steps = f64::from(steps);
+        let amount = |i: usize| {
+            (self.decoding[i] - start.decoding[i]) / seconds
+                + (self.prefilling[i] - start.prefilling[i]) / steps
+        };
+        Stream {
+            index,
+            tpot: seconds / steps,
+            batch: Batch {
+                sequences: (self.batch.sequences - start.batch.sequences) / seconds,
+                tokens: (self.batch.tokens - start.batch.tokens) / seconds,
+            },
+            prompts: (self.prompts - start.prompts) / steps,
+            pairs: (self.pairs - start.pairs) / steps,
+            amounts: array::from_fn(|i| amount(i) as f32),
+        }
     }
 }
 
-/// A sample must be long enough for its targets to allow ten misses.
-fn requests_needed(requests: &[Request], goals: &[Goal]) -> usize {
-    let allowance = |request: &Request| 1.0 - goals[usize::from(request.class)].target;
-    let mean = requests.iter().map(allowance).sum::<f64>() / requests.len() as f64;
-    ((10.0 / mean).round() as usize).clamp(MIN_REQUESTS, MAX_REQUESTS)
-}
-
-/// A request that was not streamed is given the usual TTFT. Returns `None` if none has one.
+/// A request that was not streamed is given its neighbours' TTFT. Returns `None` if none has one.
 fn spans(requests: &[Request]) -> Option<Vec<Span>> {
-    let usual_ttft = median(requests.iter().filter_map(|request| request.ttft.map(f64::from)))?;
-    let span = |request: &Request| {
-        let arrival = request.arrival - requests[0].arrival;
-        let duration = f64::from(request.duration);
-        let ttft = request.ttft.map_or(usual_ttft.min(duration / 2.0), f64::from);
-        Span { first: arrival + ttft.min(duration), last: arrival + duration }
-    };
-    Some(requests.iter().map(span).collect())
-}
-
-/// Returns the mean batch during each span, and the peak.
-fn batches(requests: &[Request], spans: &[Span]) -> (Vec<Batch>, Batch) {
-    // An event is a time, the change in the number of sequences, and the request's index.
-    let mut events = Vec::with_capacity(2 * spans.len());
-    for (index, span) in (0u32..).zip(spans).filter(|(_, span)| span.seconds() > 0.0) {
-        events.extend([(span.first, 1i8, index), (span.last, -1, index)]);
+    let usual = |part: &[Request]| median(part.iter().filter_map(|it| it.ttft.map(f64::from)));
+    let overall = usual(requests)?;
+    let mut spans = Vec::with_capacity(requests.len());
+    for neighbours in requests.chunks(NEIGHBOURS) {
+        let usual_ttft = usual(neighbours).unwrap_or(overall);
+        spans.extend(neighbours.iter().map(|request| {
+            let arrival = request.arrival - requests[0].arrival;
+            let duration = f64::from(request.duration);
+            let ttft = request.ttft.map_or(usual_ttft.min(duration / 2.0), f64::from);
+            Span { first: arrival + ttft.min(duration), last: arrival + duration }
+        }));
     }
-    events.sort_unstable_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)));
-
-    let mut means = vec![Batch::default(); spans.len()];
-    let mut at_starts = Vec::with_capacity(spans.len());
-    let (mut running, mut integral, mut before) = (Batch::default(), Batch::default(), 0.0);
-    for (time, change, index) in events {
-        let (change, index) = (f64::from(change), index as usize);
-        integral.sequences += running.sequences * (time - before);
-        integral.tokens += running.tokens * (time - before);
-        before = time;
-        running.sequences += change;
-        running.tokens += change * requests[index].work().size;
-        // A span's mean is (the integral at its end − the integral at its start) ÷ its length.
-        let weight = -change / spans[index].seconds();
-        means[index].sequences += weight * integral.sequences;
-        means[index].tokens += weight * integral.tokens;
-        if change > 0.0 {
-            at_starts.push(running);
-        }
-    }
-    (means, Batch::percentile(99.0, at_starts.into_iter()))
-}
-
-/// This holds the time of each first token, in order, with the prompt tokens prefilled until then.
-struct Prefilled(Vec<(f64, f64)>);
-
-impl Prefilled {
-    fn new(requests: &[Request], spans: &[Span]) -> Self {
-        let prompts = requests.iter().map(|request| request.work().prompt);
-        let mut totals: Vec<_> = spans.iter().map(|span| span.first).zip(prompts).collect();
-        totals.sort_unstable_by(|a, b| a.0.total_cmp(&b.0));
-        let mut total = 0.0;
-        for (_, tokens) in &mut totals {
-            total += *tokens;
-            *tokens = total;
-        }
-        Self(totals)
-    }
-
-    fn during(&self, span: &Span) -> f64 {
-        self.until(span.last + SAME_STEP) - self.until(span.first + SAME_STEP)
-    }
-
-    fn until(&self, time: f64) -> f64 {
-        let count = self.0.partition_point(|&(first, _)| first <= time);
-        self.0[..count].last().map_or(0.0, |&(_, total)| total)
-    }
+    Some(spans)
 }
 
 /// A block has this many streams, so that ten lie above its p98.
 pub(super) const BLOCK: usize = 500;
-const MIN_REQUESTS: usize = 2000;
+const NEIGHBOURS: usize = 32;
 /// A shorter answer's TPOT is mostly noise.
 const MIN_OUTPUT: u32 = 8;
 /// The tokens of one step reach the tap within this many seconds of each other.

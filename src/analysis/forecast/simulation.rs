@@ -1,7 +1,7 @@
 //! A simulated server whose true capacity can be found, for the tests and the benchmarks.
 //!
 //! It shares no code with the forecast's model, and does what that leaves out: it cuts prompts into
-//! chunks, overlaps memory with arithmetic, grows its contexts and has noise.
+//! chunks, grows its contexts, slows down under its power limit and has noise.
 
 use std::collections::VecDeque;
 use std::f64::consts::TAU;
@@ -9,32 +9,37 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::goal::Goal;
-use super::model::ReplicaLimits;
-use super::request::Request;
+use super::{Goal, ReplicaLimits, Request};
 use crate::meter::slo::Objectives;
 
-/// A scenario is a server, its traffic and its objectives. Times are in seconds.
+/// A server, its traffic and its objectives. Times are in seconds.
 #[derive(Clone, Copy, Debug)]
 pub struct Scenario {
     pub slots: usize,
     pub kv_tokens: u32,
     /// The most prompt tokens in one step.
     pub chunk: u32,
-    /// A step takes the greater of this and the arithmetic for its tokens.
+    /// Reading all the weights, which overlaps with the arithmetic for the step's tokens.
     pub weights: f64,
     pub per_token: f64,
+    /// The share of the experts that one token uses, which is 1 in a dense model.
+    pub experts: f64,
+    /// The least that the matrices take in a step of over 512 tokens, which has no captured graph.
+    pub ungraphed: f64,
+    /// How much longer steps get when they are all arithmetic, as the clock falls.
+    pub throttle: f64,
     pub per_sequence: f64,
     pub per_context_token: f64,
     pub hidden_cost: Option<HiddenCost>,
     /// The median lengths. They are log-normal.
     pub input: f64,
     pub output: f64,
+    pub sigma: f64,
     pub ttft: f64,
     pub tpot: f64,
 }
 
-/// This is a cost that sets in only above some number of sequences.
+/// A cost that sets in only above some number of sequences.
 #[derive(Clone, Copy, Debug)]
 pub enum HiddenCost {
     /// Steps take `factor` times as long, as past the largest captured graph.
@@ -56,35 +61,80 @@ impl Scenario {
         chunk: 2048,
         weights: 0.01,
         per_token: 40e-6,
+        experts: 1.0,
+        ungraphed: 0.0,
+        throttle: 0.0,
         per_sequence: 100e-6,
         per_context_token: 5e-8,
         hidden_cost: None,
         input: 400.0,
         output: 60.0,
+        sigma: 0.6,
         ttft: 1.0,
         tpot: 0.04,
     };
+    /// The costs of the steps of vLLM on an H100, with a model in the shape of Llama-3.1-8B.
+    pub const H100_DENSE: Self = Self {
+        slots: 1024,
+        kv_tokens: 462_944,
+        chunk: 8192,
+        weights: 6.5e-3,
+        per_token: 21e-6,
+        experts: 1.0,
+        ungraphed: 17e-3,
+        throttle: 0.19,
+        per_sequence: 5e-6,
+        per_context_token: 4.3e-8,
+        hidden_cost: None,
+        input: 435.0,
+        output: 117.0,
+        sigma: 0.75,
+        ttft: 0.5,
+        tpot: 0.03,
+    };
+    /// The same in the shape of Qwen3-30B-A3B.
+    pub const H100_EXPERTS: Self = Self {
+        kv_tokens: 152_784,
+        weights: 22e-3,
+        per_token: 19e-6,
+        experts: 1.0 / 16.0,
+        ungraphed: 47e-3,
+        throttle: 0.0,
+        per_sequence: 40e-6,
+        per_context_token: 3.5e-8,
+        input: 290.0,
+        output: 78.0,
+        tpot: 0.06,
+        ..Self::H100_DENSE
+    };
     const TARGET: f64 = 0.99;
 
+    /// Other hardware, limits and traffic around one of the measured servers.
     #[cfg(feature = "internals")]
     pub fn random(rng: &mut Rng) -> Self {
-        let slots = between(16.0, 256.0, rng);
+        let measured = if rng.u32(0..3) == 0 { Self::H100_EXPERTS } else { Self::H100_DENSE };
+        let slots = between(16.0, 512.0, rng);
         let (input, output) = (between(200.0, 2000.0, rng), between(80.0, 400.0, rng));
-        let weights = between(0.006, 0.025, rng);
-        let per_token = weights / between(100.0, 400.0, rng);
+        let weights = measured.weights * between(0.8, 3.0, rng);
+        let per_token = measured.per_token * between(0.8, 5.0, rng);
         Self {
             slots: slots as usize,
             kv_tokens: (slots * (input + output) * between(1.0, 4.0, rng)) as u32,
             chunk: 512 << rng.u32(0..5),
             weights,
             per_token,
-            per_sequence: between(10e-6, 150e-6, rng),
+            experts: (measured.experts * between(0.4, 4.0, rng))
+                .max(measured.experts.floor())
+                .min(1.0),
+            ungraphed: measured.ungraphed * between(0.5, 1.5, rng),
+            per_sequence: between(5e-6, 150e-6, rng),
             per_context_token: between(3e-8, 15e-8, rng),
-            hidden_cost: None,
             input,
             output,
+            sigma: 0.6,
             ttft: (4.0 * input * per_token * between(3.0, 8.0, rng)).max(0.5),
             tpot: weights * between(2.5, 6.0, rng),
+            ..measured
         }
     }
 
@@ -107,6 +157,7 @@ impl Scenario {
         Self {
             weights: self.weights * factor,
             per_token: self.per_token * factor,
+            ungraphed: self.ungraphed * factor,
             per_sequence: self.per_sequence * factor,
             per_context_token: self.per_context_token * factor,
             ..self
@@ -140,7 +191,7 @@ impl Scenario {
         let mut requests = self.arrivals(rate, count, &mut rng);
         let mut waiting: VecDeque<_> = (0..count).collect();
         let mut running = Vec::<Sequence>::new();
-        let (mut now, mut reserved) = (0.0, 0);
+        let (mut now, mut reserved, mut heat) = (0.0, 0, 0.0);
         let room = |request: &Request| request.input + request.output;
         while !(waiting.is_empty() && running.is_empty()) {
             if running.is_empty() {
@@ -154,7 +205,10 @@ impl Scenario {
                 reserved += room(&requests[index]);
                 running.push(Sequence { index, to_prefill: requests[index].input, made: 0 });
             }
-            now += self.step(&mut running, &requests) * (0.9 + 0.2 * rng.f64());
+            let (seconds, arithmetic) = self.step(&mut running, &requests);
+            // The power follows the last second's share of arithmetic.
+            heat += (arithmetic / seconds - heat) * seconds.min(1.0);
+            now += seconds * (1.0 + self.throttle * heat) * (0.9 + 0.2 * rng.f64());
             running.retain(|sequence| {
                 let request = &mut requests[sequence.index];
                 request.duration = (now - request.arrival) as f32 + NETWORK;
@@ -170,8 +224,8 @@ impl Scenario {
         requests
     }
 
-    /// Advances every sequence, and returns how long that takes.
-    fn step(&self, running: &mut [Sequence], requests: &[Request]) -> f64 {
+    /// Advances every sequence, and returns how long that takes, and its arithmetic alone.
+    fn step(&self, running: &mut [Sequence], requests: &[Request]) -> (f64, f64) {
         let (mut prefilled, mut decoding, mut context) = (0, 0, 0);
         for sequence in running {
             if sequence.to_prefill == 0 {
@@ -184,16 +238,20 @@ impl Scenario {
             sequence.made += u32::from(sequence.to_prefill == 0);
         }
         let batch = decoding as f64;
-        let usual = self.weights.max(self.per_token * (batch + f64::from(prefilled)))
+        let tokens = batch + f64::from(prefilled);
+        let weights = self.weights * (1.0 - 0.85 * (1.0 - self.experts).powf(tokens));
+        let least = if tokens > 512.0 { self.ungraphed } else { 0.0 };
+        let usual = weights.hypot(self.per_token * tokens).max(least)
             + self.per_sequence * batch
             + self.per_context_token * f64::from(context);
-        match self.hidden_cost {
+        let seconds = match self.hidden_cost {
             Some(HiddenCost::Jump { above, factor }) if decoding > above => usual * factor,
             Some(HiddenCost::Ramp { above, share }) if decoding > above => {
                 usual * (1.0 + share * (batch / above as f64 - 1.0))
             }
             _ => usual,
-        }
+        };
+        (seconds, self.per_token * tokens)
     }
 
     fn arrivals(&self, rate: f64, count: usize, rng: &mut Rng) -> Vec<Request> {
@@ -202,29 +260,27 @@ impl Scenario {
             arrival += exponential(rng) / rate;
             Request {
                 arrival,
-                ttft: None,
-                duration: 0.0,
-                input: length(self.input, rng),
-                cached_input: 0,
-                output: length(self.output, rng),
+                input: length(self.input, self.sigma, rng),
+                is_cache_reported: true,
+                output: length(self.output, self.sigma, rng),
                 streamed: true,
-                class: 0,
+                ..Request::default()
             }
         };
         (0..count).map(request).collect()
     }
 }
 
-/// A sequence is a request that the server has admitted.
+/// A request that the server has admitted.
 struct Sequence {
     index: usize,
     to_prefill: u32,
     made: u32,
 }
 
-fn length(median: f64, rng: &mut Rng) -> u32 {
+fn length(median: f64, sigma: f64, rng: &mut Rng) -> u32 {
     let normal = (2.0 * exponential(rng)).sqrt() * (TAU * rng.f64()).cos();
-    (median * (0.6 * normal).exp()).clamp(2.0, 8.0 * median) as u32
+    (median * (sigma * normal).exp()).clamp(2.0, 8.0 * median) as u32
 }
 
 fn exponential(rng: &mut Rng) -> f64 {

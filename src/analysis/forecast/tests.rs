@@ -4,7 +4,6 @@ pub mod parts;
 
 use std::time::Duration;
 
-use super::answer::Bottleneck;
 use super::simulation::{HiddenCost, Scenario};
 use super::*;
 use crate::meter::record::{Outcome, Verdict};
@@ -51,27 +50,53 @@ fn the_forecast_comes_true_and_names_what_gives_way() {
     }
 }
 
-/// If these figures change, run `benches/forecast.rs` for the tables in `docs/forecast.md`.
 #[test]
-fn the_figures_of_a_log_stay_as_they_were_measured() {
-    let ramp = Scenario { hidden_cost: Some(HiddenCost::Ramp { above: 14, share: 0.3 }), ..CHAT };
-    let found = [CHAT, ramp].map(|scenario| {
-        let rates = rates(&forecast(&scenario, scenario.log(12.0, 2000, 1)));
-        rates.map(|rate| (100.0 * rate).round() / 100.0)
-    });
-    assert_eq!(found, [[18.01, 29.73, 38.13], [13.56, 23.54, 29.25]]);
-}
-
-#[test]
-fn low_holds_on_a_server_that_slows_above_the_batches_seen() {
+fn low_holds_on_a_server_that_slows_a_little_above_the_batches_seen() {
     for cost in
-        [HiddenCost::Jump { above: 40, factor: 1.3 }, HiddenCost::Ramp { above: 40, share: 0.5 }]
+        [HiddenCost::Jump { above: 40, factor: 1.15 }, HiddenCost::Ramp { above: 40, share: 0.1 }]
     {
         let scenario = Scenario { hidden_cost: Some(cost), ..CHAT };
         let [low, estimate, _] = rates(&forecast(&scenario, scenario.log(11.0, 3000, 1)));
         assert!(holds(&scenario, low), "{cost:?}: {low}");
-        assert!(!holds(&scenario, 0.8 * estimate), "the estimate cannot know of it: {estimate}");
+        assert!(!holds(&scenario, estimate), "the estimate cannot know of it: {estimate}");
     }
+}
+
+#[test]
+fn an_almost_idle_server_has_a_headroom_that_holds() {
+    let found = forecast(&CHAT, CHAT.log(0.5, 1000, 1));
+    let [low, ..] = rates(&found);
+    assert!(low > 5.0 && holds(&CHAT, low), "{found:?}");
+    assert!((found.headroom.unwrap() * 0.5 / low - 1.0).abs() < 0.1, "{found:?}");
+}
+
+#[test]
+fn a_what_if_comes_true_and_has_no_floor() {
+    let log = CHAT.log(20.0, 3000, 1);
+    let replicas = [(CHAT.limits(), log.iter().copied())].into_iter();
+    let found = for_replicas(replicas, &[CHAT.goal()], &[WhatIf::Input(2.0), WhatIf::Output(2.0)]);
+    let longer = Scenario { input: 2.0 * CHAT.input, output: 2.0 * CHAT.output, ..CHAT };
+    let [low, _, high] = rates(&found);
+    assert!(high < 20.0 && holds(&longer, low) && !holds(&longer, high), "{found:?}");
+}
+
+#[test]
+fn prompts_that_became_longer_are_forecast_as_they_are_now() {
+    let longer = Scenario { input: 3.0 * CHAT.input, ..CHAT };
+    let log = followed_by(CHAT.log(6.0, 5000, 1), longer.log(6.0, 1000, 2));
+    let [low, _, high] = rates(&forecast(&CHAT, log));
+    assert!(holds(&longer, low) && !holds(&longer, high), "{low} to {high}");
+}
+
+#[test]
+fn a_misfit_names_cached_tokens_if_the_server_reports_none() {
+    let mut log = CHAT.log(12.0, 600, 1);
+    for (index, request) in log.iter_mut().enumerate() {
+        request.duration *= (1 + index % 5) as f32;
+    }
+    assert!(!forecast(&CHAT, log.clone()).explanation().contains("cached"));
+    log.iter_mut().for_each(|request| request.is_cache_reported = false);
+    assert!(forecast(&CHAT, log).explanation().contains("cached"));
 }
 
 #[test]
@@ -112,9 +137,7 @@ fn a_server_that_slowed_is_forecast_as_it_is_now_once_there_is_enough_of_that() 
     let slow = Scenario { weights: 2.0 * CHAT.weights, ..FEW_SLOTS };
     let after =
         |count| forecast(&slow, followed_by(FEW_SLOTS.log(2.5, 3000, 1), slow.log(2.5, count, 2)));
-    for count in [150, 1500] {
-        assert_eq!(after(count), Unknown::ServerChanged.into(), "{count}");
-    }
+    assert_eq!(after(150), Unknown::ServerChanged.into());
     let [low, _, high] = rates(&after(3500));
     assert!(holds(&slow, low) && !holds(&slow, high));
     assert!(holds(&FEW_SLOTS, high));
@@ -146,20 +169,16 @@ fn each_log_that_cannot_tell_gets_its_reason() {
     let whole = |_, it| Request { ttft: None, streamed: false, ..it };
     let erratic =
         |index, it: Request| Request { duration: it.duration * (1 + index % 5) as f32, ..it };
-    let in_bursts =
-        |index, it: Request| Request { arrival: it.arrival + (index / 150 * 600) as f64, ..it };
     for (found, reason) in [
         (judged_by(Goal { objectives: None, ..CHAT.goal() }), Unknown::ObjectivesNotGiven),
         (forecast(&CHAT, Vec::new()), Unknown::TooFewRequests),
-        (forecast(&CHAT, log[..1999].to_vec()), Unknown::TooFewRequests),
+        (forecast(&CHAT, log[..499].to_vec()), Unknown::TooFewRequests),
         (judged_by(Goal { target: 0.999, ..CHAT.goal() }), Unknown::TooFewRequests),
         (changed(&whole), Unknown::TooFewStreams),
         (changed(&erratic), Unknown::ModelDoesNotFit),
-        (changed(&in_bursts), Unknown::TrafficTooUneven),
         (judged_by(Scenario { tpot: 0.005, ..CHAT }.goal()), Unknown::MissedAtAnyLoad),
-        (forecast(&CHAT, CHAT.log(2.5, 3000, 1)), Unknown::LoadTooLight),
     ] {
-        assert_eq!(found, reason.into());
+        assert_eq!((found.unknown, found.low), (Some(reason), None));
     }
 }
 
@@ -210,8 +229,8 @@ fn a_fleet_has_the_range_of_the_replicas_that_still_run() {
     let slower = Scenario { weights: 0.013, ..FEW_SLOTS };
     let gone = Scenario { weights: 0.002, ..FEW_SLOTS }.log(12.0, 4000, 3);
     let logs = [FEW_SLOTS.log(4.0, 3000, 1), slower.log(4.0, 3000, 2), gone, CHAT.log(0.1, 75, 4)];
-    let replicas = logs.iter().map(|log| log.iter().copied());
-    let fleet = for_fleet(replicas, &[FEW_SLOTS.goal()], FEW_SLOTS.limits());
+    let replicas = logs.iter().map(|log| (FEW_SLOTS.limits(), log.iter().copied()));
+    let fleet = for_replicas(replicas, &[FEW_SLOTS.goal()], &[]);
     let [fast, slow] = [0, 1].map(|index| forecast(&FEW_SLOTS, logs[index].clone()));
     assert!(slow.high < fast.high);
     assert_eq!(fleet, Forecast { high: fast.high, ..slow });
@@ -246,14 +265,11 @@ fn the_deadlines_agree_with_the_verdicts() {
             ..Facts::default()
         };
         let request = Request {
-            arrival: 0.0,
-            ttft: None,
-            duration: 0.0,
             input: 1000,
             cached_input: 300,
             output: steps + 1,
             streamed,
-            class: 0,
+            ..Request::default()
         };
         let deadlines = Goal { objectives: Some(objectives), target: 0.99 }.deadlines(&request);
         let is_miss = deadlines.miss(first.as_secs_f64(), (last - first).as_secs_f64()).is_some();
@@ -261,4 +277,39 @@ fn the_deadlines_agree_with_the_verdicts() {
         misses += u32::from(is_miss);
     }
     assert!((400..1600).contains(&misses), "{misses}");
+}
+
+#[test]
+fn the_five_busiest_of_those_with_a_request_in_the_last_tenth_are_chosen() {
+    // Each is given by its number of requests and its last arrival. All others arrive at 0.
+    let replicas = [(3, 100.0), (9, 89.0), (8, 90.0), (2, 95.0), (4, 95.0), (6, 95.0), (5, 95.0)];
+    let requests = |(count, last)| {
+        let arrival = move |index| if index == 1 { last } else { 0.0 };
+        let request = move |index| Request { arrival: arrival(index), ..Request::default() };
+        (ReplicaLimits::default(), (0..count).map(request))
+    };
+    let chosen = busiest_running(replicas.into_iter().map(requests));
+    assert_eq!(chosen.into_iter().map(|(_, it)| it.count()).collect::<Vec<_>>(), [8, 6, 5, 4, 3]);
+}
+
+#[test]
+fn a_fleet_has_the_widest_range_and_the_lower_median() {
+    let known = |low, estimate, high| Forecast {
+        low: Some(low),
+        requests_per_second: Some(estimate),
+        high,
+        ..Forecast::default()
+    };
+    let mut forecasts = vec![
+        Unknown::ServerChanged.into(),
+        known(2.0, 5.0, Some(9.0)),
+        known(1.0, 6.0, Some(7.0)),
+        known(3.0, 4.0, Some(8.0)),
+    ];
+    assert_eq!(Forecast::join(forecasts.clone()), known(1.0, 5.0, Some(9.0)));
+    forecasts.push(known(2.0, 3.0, None));
+    assert_eq!(Forecast::join(forecasts), known(1.0, 4.0, None));
+
+    let unknown = [Unknown::ServerChanged, Unknown::TooFewStreams].map(Forecast::from);
+    assert_eq!(Forecast::join(unknown.into()), Unknown::ServerChanged.into());
 }

@@ -76,10 +76,9 @@ fn first_round(is_sent: impl Fn(&Order) -> bool) -> Vec<Request> {
                     ttft: Some((job.queue + job.prefill).as_secs_f32()),
                     duration: (now - job.client).as_secs_f32(),
                     input: job.input_tokens,
-                    cached_input: 0,
                     output: job.generated,
                     streamed: true,
-                    class: 0,
+                    ..Request::default()
                 });
             }
             true
