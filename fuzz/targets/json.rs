@@ -1,11 +1,12 @@
 //! The JSON pass reads the same however a document is cut, and takes whatever serde_json takes.
+//! A precedent reads what the pass reads.
 
 #![no_main]
 
 use tokentap::internals::meter::wire::json::Shape::{
     self, Array, Either, Group, List, Object, Raw, Text,
 };
-use tokentap::internals::meter::wire::json::{Parser, Value, Visitor};
+use tokentap::internals::meter::wire::json::{Parser, Precedent, Value, Visitor};
 use tokentap_fuzz::however_cut;
 
 static SHAPE: Shape<char> = Either(&[
@@ -33,7 +34,26 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
             assert_eq!(visits.0, format!("{text}<s>").as_bytes());
         }
     }
+    check_precedent(document);
 });
+
+/// The input's first document is the precedent for what follows it.
+fn check_precedent(input: &[u8]) {
+    let Some((length, _)) = pass(input) else { return };
+    let (earlier, later) = input.split_at(length);
+    let Some(precedent) = Precedent::new(&SHAPE, earlier) else { return };
+    let mut visits = Visits::default();
+    match precedent.read(later, &mut visits) {
+        Some(length) => assert_eq!(Some((length, visits)), pass(later)),
+        None => assert_eq!(visits, Visits::default()),
+    }
+}
+
+fn pass(input: &[u8]) -> Option<(usize, Visits)> {
+    let (mut parser, mut rest, mut visits) = (Parser::new(&SHAPE), input, Visits::default());
+    parser.feed(&mut rest, &mut visits).ok()?;
+    parser.is_done().then(|| (input.len() - rest.len(), visits))
+}
 
 #[derive(Debug, Default, PartialEq)]
 struct Visits(Vec<u8>);

@@ -4,7 +4,7 @@
 //! finish reason, an end marker without one therefore means a cut. Some servers never send one, or
 //! only in some APIs, or only in whole answers.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::hash::{BuildHasher, Hash, RandomState};
 use std::sync::{PoisonError, RwLock};
 
@@ -14,7 +14,7 @@ use super::Meter;
 #[derive(Default)]
 pub struct FinishReasonSenders {
     /// Only hashes are kept, so that a lookup allocates nothing.
-    known: RwLock<HashSet<u64>>,
+    known: RwLock<BTreeSet<u64>>,
     hasher: RandomState,
 }
 

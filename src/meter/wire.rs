@@ -5,6 +5,8 @@
 //! pass gives the fields that a `dialect` names to a `builder`, which assembles an `event`. Memory
 //! therefore depends neither on the size of a document nor on how it is cut into pieces.
 //!
+//! An event that differs from an earlier one only in its values needs no such pass.
+//!
 //! On a `websocket`, each `message` is one document, and its envelope says whose it is.
 //!
 //! The state that each event touches is stored inline. With hundreds of streams, a stream's state

@@ -5,7 +5,7 @@ use std::mem;
 use super::builder::{EventBuilder, Field, ResponseState};
 use super::dialect::{self, Dialect};
 use super::event::{Event, Failure};
-use super::json::Parser;
+use super::json::{MAX_PRECEDENT, Parser, Precedent};
 use super::request::Request;
 use super::text::TextRetention;
 use crate::base::budget::Budget;
@@ -39,6 +39,11 @@ pub(super) struct Documents {
     /// The choice that the current document answers, if it is an element of a batch.
     pub(super) batch_index: Option<u32>,
     rising_index: RisingIndex,
+    precedent: Option<Precedent<Field>>,
+    /// How many documents in a row the precedent has not fitted.
+    misses: u32,
+    /// The start of a document that is held back, so that it can be read in one piece.
+    staged: Vec<u8>,
 }
 
 /// One dialect in which the response is being tried.
@@ -113,6 +118,7 @@ impl Documents {
 
     /// Makes the current document unreadable, because what held it was.
     pub(super) fn mark_malformed(&mut self) {
+        self.feed_staged();
         self.state = DocumentState::Malformed;
     }
 
@@ -137,8 +143,51 @@ impl Documents {
         }
     }
 
+    /// Like [`feed`](Self::feed), for a framing that gives even a short document in pieces.
+    pub(super) fn stage(&mut self, input: &[u8]) {
+        if self.staged.len() + input.len() <= MAX_PRECEDENT {
+            return self.staged.extend_from_slice(input);
+        }
+        self.feed_staged();
+        self.feed(input);
+    }
+
+    fn feed_staged(&mut self) {
+        if !self.staged.is_empty() {
+            let mut staged = mem::take(&mut self.staged);
+            self.feed(&staged);
+            staged.clear();
+            self.staged = staged;
+        }
+    }
+
     /// Takes bytes up to the end of the current JSON value, and leaves the rest in `input`.
     pub(super) fn parse(&mut self, input: &mut &[u8]) {
+        let [Candidate { dialect, parser, builder }] = &mut self.candidates[..] else {
+            return self.parse_in_each_dialect(input);
+        };
+        let all = *input;
+        let is_start = parser.is_at_start();
+        if is_start
+            && let Some(length) = self.precedent.as_ref().and_then(|it| it.read(all, builder))
+        {
+            *input = &all[length..];
+            self.state = DocumentState::Complete;
+            self.misses = 0;
+            return;
+        }
+        let shape = &dialect.shape;
+        self.parse_in_each_dialect(input);
+        if is_start && self.state == DocumentState::Complete {
+            self.misses = self.misses.saturating_add(1);
+            // A stream opens and closes with a few odd events, and in some no two are alike.
+            if self.misses.is_multiple_of(3) && (self.misses / 3).is_power_of_two() {
+                self.precedent = Precedent::new(shape, &all[..all.len() - input.len()]);
+            }
+        }
+    }
+
+    fn parse_in_each_dialect(&mut self, input: &mut &[u8]) {
         let all = *input;
         let mut previous = None;
         for Candidate { parser, builder, .. } in &mut self.candidates {
@@ -162,6 +211,7 @@ impl Documents {
 
     /// Ends the current document, and emits the item that it makes, if any.
     pub(super) fn end(&mut self, emit: &mut impl FnMut(Item<'_>)) -> DocumentKind {
+        self.feed_staged();
         let state = mem::take(&mut self.state);
         let is_error = mem::take(&mut self.is_error);
         let allows_anything = mem::take(&mut self.allows_anything);
@@ -198,6 +248,7 @@ impl Documents {
 
     /// Forgets the current document, however much of it has come.
     pub(super) fn discard(&mut self) {
+        self.feed_staged();
         self.state = DocumentState::Empty;
         self.is_error = false;
         for candidate in &mut self.candidates {

@@ -8,6 +8,7 @@
 //! each string whole. Here the state is one entry for each level of the shape and at most
 //! [`MAX_SCALAR`] bytes, whatever the document holds.
 
+mod precedent;
 mod scan;
 #[cfg(test)]
 mod tests;
@@ -16,6 +17,8 @@ use smallvec::SmallVec;
 
 use crate::meter::record::MAX_RAW_NAME;
 use scan::{Skip, Unescape};
+
+pub use precedent::{MAX_PRECEDENT, Precedent};
 
 /// Says where the wanted values of a document are, and names each with a field `F`. A value
 /// whose type does not fit its shape is skipped.
@@ -57,6 +60,19 @@ impl<F> Shape<F> {
             _ => None,
         }
     }
+
+    fn is_entered(&self) -> bool {
+        matches!(self, Self::Object(_) | Self::Group(..) | Self::Array(_) | Self::List(..))
+    }
+
+    /// The shape of an object's member, if it is wanted.
+    #[inline]
+    fn member(&self, key: &[u8]) -> Option<&'static Self> {
+        let (Self::Object(keys) | Self::Group(_, keys)) = self else { return None };
+        let listed = keys.iter().find(|(known, _)| known.as_bytes() == key);
+        let other = || keys.last().filter(|(known, _)| *known == OTHER_KEYS);
+        listed.or_else(other).map(|(_, shape)| shape)
+    }
 }
 
 /// Receives the values that a [`Shape`] asks for.
@@ -90,11 +106,14 @@ impl Value<'_> {
     /// Reads the value as a count. `5.0` is a count, but `-1`, which means "no limit", is not.
     pub fn count(self) -> Option<u32> {
         let Self::Number(digits) = self else { return None };
+        if (1..10).contains(&digits.len()) && digits.iter().all(u8::is_ascii_digit) {
+            return Some(
+                digits.iter().fold(0, |count, digit| count * 10 + u32::from(digit - b'0')),
+            );
+        }
         let digits = str::from_utf8(digits).ok()?;
-        digits.parse().ok().or_else(|| {
-            let number: f64 = digits.parse().ok()?;
-            (f64::from(number as u32) == number).then_some(number as u32)
-        })
+        let number: f64 = digits.parse().ok()?;
+        (f64::from(number as u32) == number).then_some(number as u32)
     }
 }
 
@@ -147,6 +166,11 @@ impl<F: Copy> Parser<F> {
         self.open.clear();
         self.wanted = Some(self.root);
         self.state = State::Value;
+    }
+
+    /// Whether nothing of the document has been read.
+    pub fn is_at_start(&self) -> bool {
+        matches!(self.state, State::Value) && self.open.is_empty()
     }
 
     pub fn is_done(&self) -> bool {
@@ -221,15 +245,7 @@ impl<F: Copy> Parser<F> {
         *input = &input[1..];
         self.state = match (self.wanted, first) {
             (Some(Shape::Value(_) | Shape::Text(_)), b'"') => State::InString(Unescape::default()),
-            (
-                Some(
-                    shape @ (Shape::Object(_)
-                    | Shape::Group(..)
-                    | Shape::Array(_)
-                    | Shape::List(..)),
-                ),
-                _,
-            ) => {
+            (Some(shape), _) if shape.is_entered() => {
                 if let Shape::Group(field, _) = shape {
                     visitor.begin(*field);
                 }
@@ -327,7 +343,7 @@ impl<F: Copy> Parser<F> {
                 }
                 *input = rest;
             } else if let (literal @ [_, ..], rest @ [_, ..]) = scan::plain_literal(input) {
-                visit_literal(wanted, &literal[..literal.len().min(MAX_SCALAR)], visitor)?;
+                visit_literal(wanted, literal, visitor)?;
                 *input = rest;
             } else {
                 break;
@@ -343,10 +359,7 @@ impl<F: Copy> Parser<F> {
 
     #[inline]
     fn look_up(&self, key: &[u8]) -> Option<&'static Shape<F>> {
-        let (Shape::Object(keys) | Shape::Group(_, keys)) = self.open.last()? else { return None };
-        let listed = keys.iter().find(|(known, _)| known.as_bytes() == key);
-        let other = || keys.last().filter(|(known, _)| *known == OTHER_KEYS);
-        listed.or_else(other).map(|(_, shape)| shape)
+        self.open.last()?.member(key)
     }
 
     #[inline]
@@ -367,17 +380,24 @@ fn visit_literal<F: Copy>(
     literal: &[u8],
     visitor: &mut impl Visitor<F>,
 ) -> Result<(), Malformed> {
-    let value = match literal {
-        b"null" => return Ok(()),
-        b"true" => Value::Bool(true),
-        b"false" => Value::Bool(false),
-        [b'-' | b'0'..=b'9', ..] | b"NaN" | b"Infinity" => Value::Number(literal),
-        _ => return Err(Malformed),
-    };
-    if let Some(Shape::Value(field)) = shape {
+    if let (Some(value), Some(Shape::Value(field))) = (literal_value(literal)?, shape) {
         visitor.value(*field, value);
     }
     Ok(())
+}
+
+/// Reads a number, `true` or `false`. It is `None` for `null`.
+#[inline]
+fn literal_value(literal: &[u8]) -> Result<Option<Value<'_>>, Malformed> {
+    Ok(Some(match literal {
+        b"null" => return Ok(None),
+        b"true" => Value::Bool(true),
+        b"false" => Value::Bool(false),
+        [b'-' | b'0'..=b'9', ..] | b"NaN" | b"Infinity" => {
+            Value::Number(&literal[..literal.len().min(MAX_SCALAR)])
+        }
+        _ => return Err(Malformed),
+    }))
 }
 
 type Scalar = SmallVec<[u8; 48]>;

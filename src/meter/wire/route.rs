@@ -115,11 +115,11 @@ impl SocketRoute {
 
 /// The name of the model that a part of a path stands for.
 fn model_from(part: &str) -> Option<String> {
-    let model = part.split_once("/versions/").map_or(part, |(model, _)| model);
-    if model.is_empty() {
+    if part.is_empty() {
         return None;
     }
-    Some(name_from(&Cow::from(percent_decode_str(model))))
+    let model = part.split_once("/versions/").map_or(part, |(model, _)| model);
+    (!model.is_empty()).then(|| name_from(&Cow::from(percent_decode_str(model))))
 }
 
 /// The first row that matches is used.
@@ -301,8 +301,9 @@ impl Row {
 
 /// The rest of a path from where Gemini, KServe or Azure would name a model. It may be empty.
 fn after_models(path: &str) -> &str {
-    let named = path.rsplit_once("/models/").or_else(|| path.rsplit_once("/deployments/"));
-    named.map_or("", |(_, rest)| rest)
+    // A search for a string would first build a table, which costs more than all of routing.
+    let after = |name| path.rmatch_indices('/').find_map(|(at, _)| path[at..].strip_prefix(name));
+    after("/models/").or_else(|| after("/deployments/")).unwrap_or("")
 }
 
 #[cfg(test)]

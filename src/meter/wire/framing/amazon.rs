@@ -56,14 +56,14 @@ impl Payloads {
             (Piece::Event(name), _) => {
                 self.current = Payload::Named;
                 for bytes in [b"{\"", name, b"\":"] {
-                    documents.feed(bytes);
+                    documents.stage(bytes);
                 }
             }
             (Piece::Payload(bytes), Payload::Part) => return Some(bytes),
-            (Piece::Payload(bytes), Payload::Named) => documents.feed(bytes),
+            (Piece::Payload(bytes), Payload::Named) => documents.stage(bytes),
             (Piece::Payload(bytes), Payload::Encoded) => self.encoded.feed(bytes, documents),
             (Piece::End, Payload::Named) => {
-                documents.feed(b"}");
+                documents.stage(b"}");
                 self.end_document(documents, emit);
             }
             (Piece::End, Payload::Encoded) => {
@@ -131,7 +131,7 @@ impl Base64<'_> {
     fn decode_block(&mut self) {
         let mut decoded = [0; BLOCK];
         match BASE64_STANDARD.decode_slice(&self.encoded, &mut decoded) {
-            Ok(length) => self.documents.feed(&decoded[..length]),
+            Ok(length) => self.documents.stage(&decoded[..length]),
             Err(_) => self.documents.mark_malformed(),
         }
         self.encoded.clear();

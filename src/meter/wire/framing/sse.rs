@@ -79,7 +79,17 @@ impl Sse {
                 input = &input[1..];
                 continue;
             }
-            let (line, rest) = input.split_at(memchr2(b'\n', b'\r', input).unwrap_or(input.len()));
+            let is_line_start = self.state == State::FieldName && self.name_len == 0;
+            if is_line_start
+                && !self.in_bare_json
+                && let Some(data @ [_, ..]) = input.strip_prefix(b"data: ")
+            {
+                self.state = State::Data;
+                input = data;
+                continue;
+            }
+            let length = if first == b'\n' { Some(0) } else { memchr2(b'\n', b'\r', input) };
+            let (line, rest) = input.split_at(length.unwrap_or(input.len()));
             self.part_of_line(line, emit);
             let Some((&ending, rest)) = rest.split_first() else { break };
             self.after_cr = ending == b'\r';

@@ -5,7 +5,7 @@ use proptest::test_runner::{Config, RngSeed};
 use serde_json::Value as Json;
 
 use super::Shape::*;
-use super::{MAX_SCALAR, Malformed, Parser, Shape, Skip, Value, Visitor};
+use super::{MAX_SCALAR, Malformed, Parser, Precedent, Shape, Skip, Value, Visitor};
 
 static SHAPE: Shape<char> = Object(&[
     ("v", Value('v')),
@@ -16,10 +16,11 @@ static SHAPE: Shape<char> = Object(&[
 ]);
 
 /// What was visited, with the pieces of each text joined.
-#[derive(Default)]
+#[derive(Debug, Default, PartialEq)]
 struct Visits {
     all: Vec<(char, Vec<u8>)>,
     text: Vec<u8>,
+    begun: Vec<(char, usize)>,
 }
 
 impl Visitor<char> for Visits {
@@ -34,6 +35,10 @@ impl Visitor<char> for Visits {
 
     fn text(&mut self, _: char, piece: &[u8]) {
         self.text.extend_from_slice(piece);
+    }
+
+    fn begin(&mut self, field: char) {
+        self.begun.push((field, self.all.len()));
     }
 
     fn end(&mut self, field: char) {
@@ -130,6 +135,46 @@ fn document() -> impl Strategy<Value = Json> {
     object(value.boxed(), 8)
 }
 
+/// Says whether the precedent fits, and asserts that it then reads what the pass reads.
+fn fits(earlier: &[u8], later: &[u8]) -> bool {
+    let Some(precedent) = Precedent::new(&SHAPE, earlier) else { return false };
+    let (mut by_precedent, mut by_pass) = (Visits::default(), Visits::default());
+    let length = precedent.read(later, &mut by_precedent);
+    if let Some(length) = length {
+        let (mut parser, mut rest) = (Parser::new(&SHAPE), later);
+        assert_eq!(parser.feed(&mut rest, &mut by_pass), Ok(()));
+        assert!(parser.is_done());
+        assert_eq!(length, later.len() - rest.len());
+    }
+    assert_eq!(by_precedent, by_pass, "{}", later.escape_ascii());
+    length.is_some()
+}
+
+#[test]
+fn a_precedent_fits_other_values_and_nothing_else() {
+    let earlier = br#"{"id":"a","v":9,"x":null,"g":{"t":["b"],"v":null},"r":[1]  }"#;
+    for (later, expected) in [
+        (r#"{"id":"abc","v":90,"x":{"a":[]},"g":{"t":["\n\u597d"],"v":"stop"},"r":[1,2]  }"#, true),
+        (r#"{"id":"a","v":9,"x":null,"g":{"t":[""],"v":null},"r":[1]     }"#, true),
+        (r#"{"id":"a","v":9,"x":null,"g":{"t":["b"],"v":null},"r":[1]}{"#, true),
+        (r#"{"id":"a","t":9,"x":null,"g":{"t":["b"],"v":null},"r":[1]  }"#, false),
+        (r#"{"id":"a","v":9,"x":null,"g":{"t":["b","c"],"v":null},"r":[1]  }"#, false),
+        (r#"{"id":"a","v":9,"x":nul,"g":{"t":["b"],"v":null},"r":[1]  }"#, false),
+        (r#"{"id":"a","v":9,"x":null,"g":{"t":["b"],"v":null},"r":[1]  "#, false),
+    ] {
+        assert_eq!(fits(earlier, later.as_bytes()), expected, "{later}");
+    }
+}
+
+/// Gives some of the values that hold no others the values of `news`.
+fn vary(json: &mut Json, news: &mut impl Iterator<Item = Option<Json>>) {
+    match json {
+        Json::Array(items) => items.iter_mut().for_each(|item| vary(item, news)),
+        Json::Object(members) => members.values_mut().for_each(|value| vary(value, news)),
+        _ => *json = news.next().flatten().unwrap_or(json.take()),
+    }
+}
+
 proptest! {
     #![proptest_config(Config {
         cases: 500,
@@ -148,6 +193,25 @@ proptest! {
             let mut expected = Vec::new();
             expect(&SHAPE, &serde_json::from_str(&text).unwrap(), spell, &mut expected);
             prop_assert_eq!(visits(text.as_bytes(), &sizes), Ok(expected), "{}", text);
+        }
+    }
+
+    #[test]
+    fn a_precedent_reads_what_the_pass_reads(
+        earlier in document(),
+        news in vec(proptest::option::of(document().prop_map(|mut it| it["v"].take())), 0..12),
+        damage in vec((any::<prop::sample::Index>(), select(&br#""\{}[],: 0n"#[..])), 0..3),
+    ) {
+        let mut later = earlier.clone();
+        vary(&mut later, &mut news.into_iter());
+        for spell in [Json::to_string, spaced] {
+            let (earlier, mut later) = (spell(&earlier).into_bytes(), spell(&later).into_bytes());
+            prop_assert_eq!(fits(&earlier, &earlier), Precedent::new(&SHAPE, &earlier).is_some());
+            fits(&earlier, &later);
+            for &(at, byte) in &damage {
+                later.insert(at.index(later.len()), byte);
+                fits(&earlier, &later);
+            }
         }
     }
 
