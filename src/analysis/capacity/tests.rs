@@ -5,9 +5,10 @@ use std::ops::Range;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::Finding::{FellBehind, Held, Missed, Unsure};
+use super::stretch::Finding::{FellBehind, Held, Missed, Unsure};
+use super::stretch::Stretch;
 use super::*;
-use crate::meter::record::{Record, TokenSource, Verdict};
+use crate::meter::record::{Outcome, Record, Verdict};
 
 /// A good request of one second, with `fields` added to its record.
 pub fn row(arrival: f64, fields: Value) -> Row {
@@ -24,7 +25,7 @@ fn record(arrival: f64, fields: Value) -> Record {
     serde_json::from_value(record).unwrap()
 }
 
-fn at(seconds: f64) -> Micros {
+pub fn at(seconds: f64) -> Micros {
     Micros::from(Timestamp::UNIX_EPOCH).plus(seconds)
 }
 
@@ -37,115 +38,34 @@ fn each_second(count: u32) -> Vec<Row> {
     rows
 }
 
+fn classes() -> [ClassCriteria; 2] {
+    [0.9, 0.5].map(|target| ClassCriteria { name: String::new(), target, objectives: None })
+}
+
 fn replica(rows: &[Row], requests: usize, seconds: f64) -> Replica<'_> {
-    let class = |target| ClassCriteria { name: String::new(), target, objectives: None };
-    Replica::new(rows, StretchLength { requests, seconds }, &[class(0.9), class(0.5)])
+    Replica::new(rows, StretchLength { requests, seconds }, &classes())
 }
 
 /// A replica with these stretches of ten rows, each given by its first row, rate and finding.
 fn with_stretches<'a>(rows: &'a [Row], stretches: &[(usize, f64, Finding)]) -> Replica<'a> {
     let stretch =
-        |&(start, rate, finding)| Stretch { rows: start..start + 10, rate, ended: 10, finding };
+        |&(start, rate, finding)| Stretch { rows: start..start + 10, rate, ended: 10, finding, is_interrupted: false };
     let mut replica = replica(rows, 10, 1.0);
     replica.stretches = stretches.iter().map(stretch).collect();
     replica
 }
 
 fn capacity(replicas: &[Replica<'_>]) -> Value {
-    match Capacity::find(replicas, StretchLength { requests: 10, seconds: 1.0 }) {
+    match Capacity::find(replicas, &classes()) {
         Ok(capacity) => json!(capacity),
         Err(reason) => json!(reason),
     }
 }
 
 #[test]
-fn a_row_gives_back_what_it_packs() {
-    let unpack = |fields, verdict| {
-        let row = Row::new(&record(0.0, fields), verdict, NameIds::default());
-        let sources = [row.input_source(), row.output_source()];
-        (sources, row.in_flight_at_start(), row.is_verdict_changed(), row.is_media())
-    };
-    assert_eq!(unpack(json!({}), Verdict::Good), ([None; 2], None, false, false));
-    assert_eq!(
-        unpack(json!({"operation": "image"}), Verdict::Good),
-        ([None; 2], None, false, true)
-    );
-    let full = json!({
-        "input_tokens_source": "tokenizer", "output_tokens_source": "estimate",
-        "in_flight_at_start": 100_000,
-    });
-    let sources = [TokenSource::Tokenizer, TokenSource::Estimate].map(Some);
-    assert_eq!(unpack(full, Verdict::Stalled), (sources, Some(65_534), true, false));
-}
-
-#[test]
-fn each_statistic_covers_the_requests_that_it_should() {
-    let whole = json!({
-        "ttft_seconds": 1, "tpot_seconds": 0.25, "duration_seconds": 4, "elapsed_seconds": 4,
-        "input_tokens": 40, "cached_input_tokens": 10, "output_tokens": 12, "reasoning_tokens": 6,
-    });
-    let mut cut_off = row(0.0, whole.clone());
-    (cut_off.outcome, cut_off.verdict) =
-        (crate::meter::record::Outcome::Truncated, Verdict::Failed);
-    let refused = row(0.0, json!({"outcome": "client_error", "verdict": "excluded"}));
-    let instant = row(0.0, json!({"verdict": "slow_total", "tpot_seconds": 0, "input_tokens": 0}));
-    let rows = [row(0.0, whole), cut_off, refused, instant];
-    assert_eq!(rows.map(|row| row.is_judged()), [true, true, false, true]);
-    let found = Statistics::new(rows.iter(), 2.0);
-
-    assert_eq!((found.attainment, found.offered_requests_per_second), (Some(1.0 / 3.0), 2.0));
-    assert_eq!(figures(found.throughput), [1.0, 40.0, 12.0]);
-    assert_eq!(figures(found.goodput.times(4.0)), [2.0, 80.0, 24.0]);
-    for (summary, count, mean) in [
-        (found.generation_tokens_per_second, 2, 4.0),
-        (found.end_to_end_tokens_per_second, 1, 3.0),
-        (found.input_tokens, 2, 20.0),
-    ] {
-        assert_eq!((summary.count, summary.mean), (count, Some(mean)));
-    }
-    let load = found.workload;
-    let shares = [load.streamed_share, load.cached_input_share, load.reasoning_share];
-    assert_eq!((shares, load.mean_in_flight), ([0.5, 0.25, 0.5].map(Some), 5.0));
-}
-
-fn figures(rates: Rates) -> [f64; 3] {
-    [rates.requests_per_second, rates.input_tokens_per_second, rates.output_tokens_per_second]
-}
-
-#[test]
-fn a_band_ends_where_the_next_begins() {
-    let rows = [(255, "good"), (256, "good"), (300, "excluded"), (511, "failed"), (2048, "failed")]
-        .map(|(input, verdict)| {
-            row(0.0, json!({"input_tokens": input, "verdict": verdict, "ttft_seconds": input}))
-        });
-    let figures =
-        |it: &Band| (it.from..it.until, it.requests, it.misses, it.attainment, it.ttft_seconds.max);
-    assert_eq!(
-        Band::by_input_tokens(&rows).iter().map(figures).collect::<Vec<_>>(),
-        [
-            (0..256, 1, 0, Some(1.0), Some(255.0)),
-            (256..512, 3, 1, Some(0.5), Some(511.0)),
-            (2048..4096, 1, 1, Some(0.0), Some(2048.0)),
-        ]
-    );
-}
-
-#[test]
-fn a_span_has_the_work_that_ended_in_it_and_the_time_spent_in_it() {
-    let stream = |arrival| row(arrival, json!({"ttft_seconds": 2, "elapsed_seconds": 5}));
-    let silent = row(12.0, json!({"streamed": true, "outcome": "timeout", "verdict": "failed"}));
-    let rows = [stream(5.0), stream(9.0), silent, stream(25.0)];
-    let slots = TimeSlots::new([30.0, 10.0, 20.0, 0.0, 20.0].map(at).into(), &rows);
-    let found = slots.during(at(10.0)..at(30.0));
-    assert_eq!((found.seconds, found.ended), (20.0, 3));
-    assert_eq!((found.work.all.requests, found.work.good.requests), (2.0, 2.0));
-    assert_eq!((found.seconds_in_flight, found.seconds_waiting), (10.0, 4.0));
-}
-
-#[test]
 fn a_stretch_is_long_enough_for_its_target_and_a_rough_one_is_a_tenth_of_the_log() {
     let length = |requests, seconds| StretchLength { requests, seconds };
-    assert_eq!(StretchLength::of(&each_second(5)), length(4, 4.0));
+    assert_eq!(StretchLength::of(&each_second(5)), length(5, 4.0));
     assert_eq!(StretchLength::for_target(0.9), length(1000, 60.0));
     assert_eq!(StretchLength::for_target(0.999), length(10_000, 60.0));
     assert_eq!(length(1000, 60.0).rough(length(500, 40.0)), length(50, 4.0));
@@ -216,19 +136,19 @@ fn no_capacity_says_what_was_seen_instead() {
     let rows = each_second(20);
     let findings = [Missed, FellBehind, FellBehind, Unsure, Unsure, Unsure, Unsure];
     let expected = json!({
-        "reason": "none_held", "missed": 1, "fell_behind": 2, "unsure": 4,
+        "reason": "none_held", "missed": 1, "fell_behind": 2, "unsure": 4, "lucky": 0,
         "lowest_requests_per_second": 3.0,
     });
     assert_eq!(capacity(&[with_stretches(&rows, &findings.map(|it| (0, 3.0, it)))]), expected);
 
-    let short = [replica(&rows[..3], 10, 1.0), replica(&rows[5..10], 10, 1.0)];
-    assert_eq!(capacity(&short)["seen"], json!({"requests": 5, "seconds": 4.0}));
+    let (short, _) = Load::new(&[&rows[..3], &rows[5..10]]).measure(None, &classes());
+    assert_eq!(json!(short.unwrap_err())["seen"], json!({"requests": 5, "seconds": 4.0}));
 }
 
 #[test]
 fn three_separate_failures_at_the_end_outdate_a_capacity() {
     let rows = each_second(60);
-    let since = |replica| Some(outdated::since(&[replica], 1.0)?.as_second());
+    let since = |replica| Some(outdated_since(&[replica], 1.0)?.as_second());
     let failing = [(0, 1.0, Held), (5, 1.0, Missed), (15, 1.0, FellBehind), (25, 1.01, Missed)];
     let ending_in = |last| since(with_stretches(&rows, &[&failing[..3], last].concat()));
     assert_eq!(ending_in(&failing[3..]), Some(15));
@@ -240,7 +160,7 @@ fn three_separate_failures_at_the_end_outdate_a_capacity() {
 
     for (ended, expected) in [(21, Some(15)), (22, None)] {
         let mut catching_up = with_stretches(&rows, &failing);
-        catching_up.stretches[3] = Stretch { rows: 25..45, rate: 1.0, ended, finding: Missed };
+        catching_up.stretches[3] = Stretch { rows: 25..45, rate: 1.0, ended, finding: Missed, is_interrupted: false };
         assert_eq!(since(catching_up), expected, "{ended} ended while 20 arrived");
     }
 }
@@ -253,47 +173,81 @@ fn a_capacity_is_outdated_once_most_running_replicas_fail() {
     };
     // Its last stretch takes 5 s, so it still runs if it has a request at 54 s or later.
     let holding = |until: usize| with_stretches(&rows[..=until], &[(0, 1.0, Held), (1, 2.0, Held)]);
-    let since = |replicas: &[_]| Some(outdated::since(replicas, 1.0)?.as_second());
+    let since = |replicas: &[_]| Some(outdated_since(replicas, 1.0)?.as_second());
     assert_eq!(since(&[failing(3), holding(54)]), None);
     assert_eq!(since(&[failing(3), holding(53)]), Some(3));
     assert_eq!(since(&[failing(3), failing(7), holding(59)]), Some(7));
 }
 
-#[test]
-fn a_suggestion_judges_each_kind_of_request() {
-    let stream = |ttft, tpot| json!({"ttft_seconds": ttft, "tpot_seconds": tpot});
-    let left = |verdict| json!({"outcome": "cancelled", "verdict": verdict, "streamed": false});
-    // The target allows no miss, so the other request decides.
-    for (other, expected) in [
-        (stream(0.5, 0.02), Some([0.5, 0.02])),
-        (stream(0.51, 0.01), Some([0.6, 0.02])),
-        (stream(7000.0, 0.021), Some([8000.0, 0.025])),
-        (
-            json!({"streamed": true, "outcome": "abandoned", "elapsed_seconds": 3}),
-            Some([3.0, 0.02]),
-        ),
-        (json!({"output_tokens": 1, "duration_seconds": 2}), Some([2.0, 0.02])),
-        (json!({"output_tokens": 11, "duration_seconds": 0.72}), Some([0.5, 0.025])),
-        (left("excluded"), Some([0.5, 0.02])),
-        (left("slow_total"), None),
-        (json!({"verdict": "stalled"}), None),
-        (json!({"outcome": "unreachable"}), None),
-    ] {
-        let rows = [row(0.0, stream(0.5, 0.02)), row(0.0, other.clone())];
-        let found = SuggestedObjectives::find(&rows, 1.0);
-        assert_eq!(found.map(|it| [it.ttft_seconds, it.tpot_seconds]), expected, "{other}");
-    }
-    assert_eq!(SuggestedObjectives::find(&each_second(2), 0.5), None, "no request has a TPOT");
+
+/// The capacity of 3,000 requests, one a second, with a target of 90% and stretches of 100.
+fn steady(change: impl Fn(usize, &mut Row)) -> Value {
+    let mut rows = each_second(3000);
+    rows.iter_mut().enumerate().for_each(|(index, row)| change(index, row));
+    capacity(&[replica(&rows, 100, 1.0)])
 }
 
 #[test]
-fn a_suggestion_loosens_the_objective_that_takes_fewer_steps() {
-    let suggestion = |late: f64, slow: f64| {
-        let rows = [(0.1, 0.01), (0.1, 0.01), (late, 0.01), (0.1, slow)]
-            .map(|(ttft, tpot)| row(0.0, json!({"ttft_seconds": ttft, "tpot_seconds": tpot})));
-        SuggestedObjectives::find(&rows, 0.75).map(|it| [it.ttft_seconds, it.tpot_seconds])
+fn stretches_that_held_are_no_capacity_if_their_load_missed_on_the_whole() {
+    let with_bursts_of = |misses| {
+        steady(|index, row| {
+            if index % 300 < misses {
+                row.verdict = Verdict::SlowStart;
+            }
+        })
     };
-    assert_eq!(suggestion(0.15, 0.02), Some([0.15, 0.01]));
-    assert_eq!(suggestion(0.2, 0.015), Some([0.1, 0.015]));
-    assert_eq!(suggestion(0.15, 0.015), Some([0.1, 0.015]));
+    assert_eq!(with_bursts_of(20)["requests_per_second"], 1.0);
+    let found = with_bursts_of(60);
+    assert!(found["reason"] == "none_held" && found["lucky"].as_u64() > Some(100), "{found}");
+}
+
+#[test]
+fn an_outage_a_hang_or_a_storm_of_errors_says_nothing_about_the_load() {
+    let failing = |fails: fn(usize) -> bool| {
+        steady(|index, row| {
+            if fails(index) {
+                (row.outcome, row.verdict) = (Outcome::Unreachable, Verdict::Failed);
+            }
+        })
+    };
+    let hang = steady(|index, row| {
+        if (900..1800).contains(&index) {
+            (row.elapsed, row.verdict) = ((1800 - index) as f32, Verdict::SlowTotal);
+        }
+    });
+    for found in [
+        failing(|index| (500..2000).contains(&index)),
+        failing(|index| index >= 500),
+        failing(|index| index < 2000 && index % 3 == 0),
+        hang,
+    ] {
+        assert_eq!([&found["requests_per_second"], &found["outdated"]], [&json!(1.0), &json!(false)]);
+    }
+}
+
+#[test]
+fn an_outage_at_the_peak_measures_no_limit() {
+    let bound = |outcome| {
+        let found = steady(|index, row| {
+            if index >= 2000 {
+                row.arrival = at(1000.0 + index as f64 / 2.0);
+                (row.outcome, row.verdict) = (outcome, Verdict::Failed);
+            }
+        });
+        found["bound"].clone()
+    };
+    assert_eq!([Outcome::Completed, Outcome::Unreachable].map(bound), ["measured", "at_least"]);
+}
+
+#[test]
+fn probes_and_embeddings_are_load_only_without_a_thousand_chats() {
+    let sized = |operation, input| {
+        let fields = json!({"operation": operation, "input_tokens": input, "output_tokens": 1});
+        row(0.0, fields)
+    };
+    for (chats, counted) in [(999, 1001), (1000, 1000)] {
+        let mut rows = vec![sized("chat", 500); chats];
+        rows.extend([sized("chat", 5), sized("embedding", 500)]);
+        assert_eq!(Load::new(&[&rows]).rows().count(), counted);
+    }
 }
