@@ -2,7 +2,6 @@
 //! growing queue. The field names are those of the report's JSON.
 
 mod curve;
-mod row;
 mod stretch;
 #[cfg(test)]
 pub mod tests;
@@ -13,10 +12,10 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 pub use curve::{LoadCurve, LoadLevel, Period, Point};
-pub use row::{Micros, NameIds, Row};
 pub use stretch::StretchLength;
 
 use super::forecast::is_probe;
+use super::row::Row;
 use super::statistics::{Quantity, Rates, Summary, WorkTotals};
 use crate::meter::record::Operation;
 use crate::meter::slo::{Class, Objectives};
@@ -161,6 +160,8 @@ pub enum NoCapacity {
         fell_behind: u64,
         unsure: u64,
         lucky: u64,
+        /// Those of the others that met an outage or a hang.
+        interrupted: u64,
         lowest_requests_per_second: f64,
     },
     /// Other requests ran on the same replicas.
@@ -178,6 +179,7 @@ impl NoCapacity {
             fell_behind: all.count(|finding| finding == Finding::FellBehind),
             unsure: all.count(|finding| finding == Finding::Unsure),
             lucky: all.count(|finding| finding == Finding::Held),
+            interrupted: stretches.clone().filter(|it| it.is_interrupted).count() as u64,
             lowest_requests_per_second: stretches.map(|it| it.rate).fold(f64::INFINITY, f64::min),
         }
     }

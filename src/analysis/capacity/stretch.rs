@@ -93,7 +93,7 @@ impl<'a> Replica<'a> {
         let is_held = |stretch: &Stretch| stretch.finding == Finding::Held;
         let held = self.stretches.iter().filter(|it| is_held(it) && it.is_near(rate)).count();
         let last_held = self.stretches.iter().rposition(is_held);
-        let has_changed = held >= OVERLAPPING / 2 && self.failing_since(rate).is_some();
+        let has_changed = held >= OVERLAPPING && self.failing_since(rate).is_some();
         let end = last_held.filter(|_| has_changed).map_or(self.stretches.len(), |last| last + 1);
 
         let is_other_cause = move |it: &Stretch| {

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::stretch::Finding::{FellBehind, Held, Missed, Unsure};
 use super::stretch::Stretch;
 use super::*;
+use crate::analysis::row::{Micros, NameIds};
 use crate::meter::record::{Outcome, Record, Verdict};
 
 /// A good request of one second, with `fields` added to its record.
@@ -137,6 +138,7 @@ fn no_capacity_says_what_was_seen_instead() {
     let findings = [Missed, FellBehind, FellBehind, Unsure, Unsure, Unsure, Unsure];
     let expected = json!({
         "reason": "none_held", "missed": 1, "fell_behind": 2, "unsure": 4, "lucky": 0,
+        "interrupted": 0,
         "lowest_requests_per_second": 3.0,
     });
     assert_eq!(capacity(&[with_stretches(&rows, &findings.map(|it| (0, 3.0, it)))]), expected);

@@ -1,23 +1,19 @@
 use serde_json::json;
 
-use super::change::middle;
-use super::observation::Observation;
-use super::unknown::Unknown;
+use super::speed::{Observation, middle};
 use super::*;
-use crate::analysis::capacity::Row;
 use crate::analysis::capacity::tests::row;
 use crate::analysis::forecast::simulation::Scenario;
+use crate::meter::record::Outcome;
 
 const CHAT: Scenario = Scenario::CHAT;
 
 fn observe(scenario: Scenario, rate: f64, count: usize, seed: u64) -> Observations {
-    let mut observations = Observations::default();
-    observations.add(&scenario.log(rate, count, seed), |_| true);
-    observations
+    Observations::of_replica(&scenario.log(rate, count, seed))
 }
 
 fn against_chat(scenario: Scenario, rate: f64, count: usize) -> Comparison {
-    Comparison::new(&observe(CHAT, 10.0, 4000, 1), &observe(scenario, rate, count, 2), 0.1)
+    Comparison::of_speed(&observe(CHAT, 10.0, 4000, 1), &observe(scenario, rate, count, 2), 0.1)
 }
 
 #[track_caller]
@@ -53,8 +49,8 @@ fn an_unknown_finding_has_its_reason() {
 #[test]
 fn swapping_the_sides_inverts_the_ratio() {
     let (one, other) = (observe(CHAT, 10.0, 1000, 1), observe(CHAT.slowed(1.3), 6.0, 1000, 2));
-    let forth = Comparison::new(&one, &other, 0.05).ttft.unwrap();
-    let back = Comparison::new(&other, &one, 0.05).ttft.unwrap();
+    let forth = Comparison::of_speed(&one, &other, 0.05).ttft.unwrap();
+    let back = Comparison::of_speed(&other, &one, 0.05).ttft.unwrap();
     for product in [forth.ratio * back.ratio, forth.low * back.high, forth.high * back.low] {
         assert!((product - 1.0).abs() < 1e-9, "{forth:?} {back:?}");
     }
@@ -66,7 +62,7 @@ fn a_finding_needs_the_whole_interval() {
         (1.06, 1.5, Finding::Slower),
         (1.04, 1.5, Finding::Unknown),
         (0.96, 1.04, Finding::Same),
-        (0.5, 0.96, Finding::Unknown),
+        (0.5, 0.96, Finding::Same),
         (0.5, 0.94, Finding::Faster),
         // A change of exactly the threshold is within it.
         (1.05, 1.05, Finding::Same),
@@ -74,8 +70,13 @@ fn a_finding_needs_the_whole_interval() {
     ] {
         assert_eq!(Finding::of(Change { ratio: low, low, high }, 0.05), finding);
     }
-    assert_eq!(Finding::of_both([Finding::Faster, Finding::Slower]), Finding::Slower);
-    assert_eq!(Finding::of_both([Finding::Same, Finding::Unknown]), Finding::Unknown);
+}
+
+#[test]
+fn a_gain_in_one_latency_hides_nothing_in_the_other() {
+    use Finding::{Faster, Same, Slower, Unknown};
+    let with_faster = [Slower, Unknown, Same].map(|other| Finding::of_both([Faster, other]));
+    assert_eq!(with_faster, [Slower, Unknown, Faster]);
 }
 
 /// Observations with these latencies, which all had the same work and this load.
@@ -184,7 +185,8 @@ fn all_requests_of_an_instance_are_load_but_only_those_included_are_observed() {
         rows.push(stream(arrival, 1.0));
         rows.last_mut().unwrap().ids.instance = 1;
     }
-    let found = Observations::new(&rows, |row| row.ids.group == 0);
+    let split = Split::new(&rows, &[], &[], |row| Some(row.ids.group));
+    let found = split.side(vec![0]).observations(Cache::Counted);
     let ttfts: Vec<_> = found.ttft.iter().map(|it| (it.seconds, it.work, it.load)).collect();
     assert_eq!(
         ttfts,
@@ -207,8 +209,100 @@ fn only_too_many_streams_are_thinned_out() {
         for row in &mut rows[102..] {
             row.ids.instance = 1;
         }
-        Observations::new(&rows, |_| true).tpot.len()
+        Split::new(&rows, &[], &[], |_| Some(0)).side(vec![0]).observations(Cache::Counted).tpot.len()
     };
     assert_eq!(observed(row(0.0, json!({}))), 100);
     assert_eq!(observed(row(0.0, json!({"ttft_seconds": 1}))), 50);
+}
+
+/// 1,000 lone streams, whose TTFT goes with the uncached part of their prompts.
+fn version(change: impl Fn(u32, &mut Row)) -> Vec<Row> {
+    let request = |number: u32| {
+        let mut row = prompted(number, 1000 + number % 10, Some(0));
+        change(number, &mut row);
+        row
+    };
+    (0..1000).map(request).collect()
+}
+
+fn prompted(number: u32, input: u32, cached: Option<u32>) -> Row {
+    let ttft = 0.01 + 1e-4 * f64::from(input - cached.unwrap_or(0));
+    let fields = json!({
+        "ttft_seconds": ttft, "duration_seconds": ttft + 1.0, "output_tokens": 11,
+        "input_tokens": input, "cached_input_tokens": cached, "input_tokens_source": "usage",
+    });
+    row(10.0 * f64::from(number), fields)
+}
+
+fn compared(sides: [&[Row]; 2], profiles: [&[Profile]; 2]) -> Comparison {
+    let splits = [0, 1].map(|side| Split::new(sides[side], &[], profiles[side], |_| Some(0)));
+    Comparison::new(splits.each_ref().map(|split| split.side(vec![0])), 0.1)
+}
+
+fn finding(before: &[Row], after: &[Row]) -> Finding {
+    let profiles = [Profile::default()];
+    compared([before, after], [&profiles; 2]).finding
+}
+
+#[test]
+fn more_failures_are_worse_unless_chance_explains_them() {
+    let ending = |outcome, times| {
+        version(move |number, row| {
+            if number < times {
+                row.outcome = outcome;
+            }
+        })
+    };
+    for (outcome, [was, is], expected) in [
+        (Outcome::Truncated, [1, 30], Finding::Worse),
+        (Outcome::Unreachable, [0, 1000], Finding::Worse),
+        (Outcome::Rejected, [1, 10], Finding::Unknown),
+        (Outcome::UpstreamError, [1, 4], Finding::Same),
+        (Outcome::UpstreamError, [300, 310], Finding::Same),
+        (Outcome::UpstreamError, [30, 1], Finding::Same),
+        // The clients may be to blame, so these neither pass nor fail.
+        (Outcome::ClientError, [10, 300], Finding::Unknown),
+        (Outcome::Abandoned, [0, 100], Finding::Unknown),
+        (Outcome::Cancelled, [0, 300], Finding::Same),
+    ] {
+        let found = finding(&ending(outcome, was), &ending(outcome, is));
+        assert_eq!(found, expected, "{outcome:?}: {was} and {is}");
+    }
+}
+
+#[test]
+fn a_lost_cache_is_worse_whether_the_server_logs_zero_or_nothing() {
+    let caching = |cached| version(move |number, row| *row = prompted(number, 1000, cached));
+    let before = caching(Some(900));
+    assert_eq!(finding(&before, &caching(Some(890))), Finding::Same);
+    assert_eq!(finding(&before, &caching(Some(0))), Finding::Worse);
+    assert_eq!(finding(&before, &caching(None)), Finding::Worse);
+
+    // A cache that still works, but is no longer reported, changes nothing in either direction.
+    let unreported = prompted(0, 1000, None).cached_input;
+    let silent: Vec<_> = before.iter().copied().map(|mut row| { row.cached_input = unreported; row }).collect();
+    assert_eq!([finding(&before, &silent), finding(&silent, &before)], [Finding::Same; 2]);
+}
+
+#[test]
+fn the_cache_is_compared_within_each_tenant_whatever_else_tells_the_sides_apart() {
+    let tenants = |model: &str| {
+        ["agent", "chat"].map(|tenant| Profile {
+            model: Some(model.into()),
+            labels: vec![("tenant".into(), tenant.into())],
+            engine_version: None,
+        })
+    };
+    let mix = |agents: u32, cached: u32| {
+        version(move |number, row| {
+            let is_agent = number % 10 < agents;
+            *row = prompted(number, 1000, Some(if is_agent { cached } else { 0 }));
+            row.ids.profile = u16::from(!is_agent);
+        })
+    };
+    let harms = |after: Vec<Row>| {
+        compared([&mix(8, 900), &after], [&tenants("old"), &tenants("new")]).worse
+    };
+    assert_eq!(harms(mix(2, 900)), []);
+    assert_eq!(harms(mix(9, 700)), [Harm::LostCache]);
 }
