@@ -1,5 +1,6 @@
 //! Finds whether a server became slower or worse. The field names are those of the JSON format.
 
+mod sides;
 mod speed;
 #[cfg(test)]
 mod tests;
@@ -10,6 +11,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+pub use sides::{Member, Pair, Selection, SideReport};
 pub use speed::{Change, Level, Observations};
 pub use traffic::{Shares, TrafficChange};
 

@@ -55,6 +55,10 @@ impl Statistics {
             workload: Workload::new(rows, seconds),
         }
     }
+
+    pub fn misses(&self) -> u64 {
+        self.verdicts.iter().filter(|(verdict, _)| verdict.is_miss()).map(|(_, count)| count).sum()
+    }
 }
 
 /// Counts judged requests. An excluded request is neither good nor a miss.
