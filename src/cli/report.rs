@@ -1,11 +1,115 @@
 //! `tokentap report`, and the way in which each command that reads logs prints its answer.
 
 use std::io::{self, BufWriter, ErrorKind, Write};
+use std::path::PathBuf;
 
 use serde::Serialize;
 
+use super::logs::LogArgs;
+use crate::analysis::forecast::WhatIf;
+use crate::analysis::report::{Questions, Subject, UpstreamReport};
 use crate::base::text;
-pub use crate::view::report::{ReportArgs, run};
+use crate::config::{ReplicaFlags, ReportConfig};
+use crate::export::reader::{self, Key};
+use crate::view::report::Report;
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct ReportArgs {
+    /// Request logs, plain or in gzip or zstd, in any order; `-` is standard input
+    #[arg(value_name = "LOG", required = true)]
+    paths: Vec<PathBuf>,
+
+    /// Split the statistics by `model`, `slo`, `instance`, or a label such as `tenant`
+    #[arg(long, value_name = "KEY")]
+    by: Option<Key>,
+
+    /// The form of the report
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+
+    #[command(flatten)]
+    logs: LogArgs,
+
+    #[command(flatten)]
+    replica: ReplicaFlags,
+
+    #[command(flatten)]
+    sizing: SizingArgs,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Sizing and cost")]
+struct SizingArgs {
+    /// The accelerators of one replica, for rates per accelerator
+    #[arg(long, value_name = "COUNT", value_parser = positive)]
+    accelerators: Option<f64>,
+
+    /// What one replica costs an hour, in any currency, for the cost of a million tokens
+    #[arg(long, value_name = "AMOUNT", value_parser = positive)]
+    cost_per_hour: Option<f64>,
+
+    /// Tell how many replicas this many requests a second need
+    #[arg(long, value_name = "RATE", value_parser = rate)]
+    demand: Option<f64>,
+
+    /// Tell how long one replica takes for this many requests like the logged ones
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u64).range(1..))]
+    batch: Option<u64>,
+
+    /// Forecast, and size for --demand, with other requests: input=2x, output=2x or cached=50%;
+    /// may be repeated
+    #[arg(long, value_name = "CHANGE")]
+    what_if: Vec<WhatIf>,
+}
+
+#[derive(Clone, Copy, Debug, Default, clap::ValueEnum)]
+pub(super) enum Format {
+    /// Tables for a terminal
+    #[default]
+    Text,
+    /// Every figure, unrounded
+    Json,
+    /// One self-contained page with plots
+    Html,
+}
+
+pub fn run(args: ReportArgs) -> Result<(), String> {
+    let (query, config) = args.logs.query(args.by.clone())?;
+    let log = reader::read(&args.paths, &query)?;
+    let SizingArgs { accelerators, cost_per_hour, demand, batch, ref what_if } = args.sizing;
+    let upstreams = log.upstreams.iter().filter_map(|(name, upstream)| {
+        let configured = configured(&config, args.replica, name);
+        let questions = Questions {
+            has_groups: args.by.is_some(),
+            limits: configured.limits,
+            accelerators: accelerators.or(configured.accelerators),
+            cost_per_hour: cost_per_hour.or(configured.cost_per_hour),
+            demand,
+            batch,
+            what_if: what_if.clone(),
+        };
+        let (rows, is_partial) = (&upstream.rows, upstream.is_partial);
+        UpstreamReport::new(Subject { log: &log, name, rows, is_partial }, &questions)
+    });
+    let report = Report::new(&log, args.by.as_ref().map(Key::name), upstreams.collect());
+    print(&log.warnings, |out| match args.format {
+        Format::Text => report.document(false).write_text(out),
+        Format::Html => report.document(true).write_html(out),
+        Format::Json => write_json(out, &report),
+    })
+}
+
+/// What the file and the flags for the limits tell of an upstream.
+pub(super) fn configured(config: &ReportConfig, flags: ReplicaFlags, name: &str) -> Questions {
+    let upstream = config.upstreams.iter().find(|upstream| *upstream.name == *name);
+    Questions {
+        limits: flags.over(upstream.map(|it| it.limits).unwrap_or_default()),
+        accelerators: upstream.and_then(|it| it.accelerators),
+        cost_per_hour: upstream.and_then(|it| it.cost_per_hour),
+        ..Questions::default()
+    }
+}
 
 /// Writes to standard output, and then the warnings to standard error, where they stay in sight.
 pub fn print(
@@ -29,3 +133,21 @@ pub fn write_json(out: &mut dyn Write, answer: &impl Serialize) -> io::Result<()
     serde_json::to_writer_pretty(&mut *out, answer)?;
     writeln!(out)
 }
+
+fn positive(text: &str) -> Result<f64, &'static str> {
+    let number = text.parse().ok().filter(|&number: &f64| number > 0.0 && number.is_finite());
+    number.ok_or("write a number above 0, such as 8 or 2.5")
+}
+
+fn rate(text: &str) -> Result<f64, &'static str> {
+    positive(text.strip_suffix("/s").unwrap_or(text))
+}
+
+const EXAMPLES: &str = "\
+Examples:
+  tokentap report requests.jsonl
+  tokentap report requests.jsonl* --by model --format html > report.html
+  tokentap report requests.jsonl --since 2h --slo-ttft 500ms --slo-tpot 30ms
+  tokentap report requests.jsonl --accelerators 8 --cost-per-hour 24 --demand 150
+  tokentap report requests.jsonl --demand 150 --what-if input=2x
+  kubectl logs my-pod -c tokentap | tokentap report -";

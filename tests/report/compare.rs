@@ -4,7 +4,7 @@ use std::process::{Command, Output};
 
 use serde_json::{Value, json};
 
-use crate::{assert_near, line, time};
+use crate::{assert_near, evenly, line, time};
 
 /// 400 requests, one a second from `start`, each of which has the server to itself.
 fn requests(start: u32, slowness: f64, fields: Value) -> String {
@@ -22,6 +22,11 @@ fn requests(start: u32, slowness: f64, fields: Value) -> String {
         line(f64::from(start + number) + offset, record)
     };
     (0..400).map(request).collect()
+}
+
+fn failures(instance: Value) -> String {
+    let fields = json!({"outcome": "unreachable", "verdict": "failed", "instance": instance});
+    evenly(100, 1.0, |_| fields.clone())
 }
 
 fn run(logs: &[&str], flags: &[&str]) -> Output {
@@ -49,15 +54,19 @@ fn assert_a_fifth_slower(found: &Value) {
 }
 
 #[test]
-fn only_a_slower_server_fails_the_gate() {
+fn the_exit_code_alone_is_the_gate() {
     let [old, new] = [1.0, 1.2].map(|slowness| requests(0, slowness, json!({})));
     let few = line(0.0, json!({}));
+    let failing = old.clone() + &failures(json!(null));
     for (logs, flags, code, words) in [
         ([&old, &new], &[][..], 0, "Slower. At equal load and equal lengths, TTFT and TPOT rose"),
         ([&old, &new], &["--fail-above=10%"], 1, "+20.0% ("),
-        ([&old, &new], &["--fail-above=25"], 0, "stayed within 25%"),
+        ([&old, &new], &["--fail-above=25"], 0, "no more than 25%"),
         ([&new, &old], &["--fail-above=10%"], 0, "Faster."),
-        ([&old, &few], &["--fail-above=10%"], 0, "Unknown. Only streams"),
+        ([&old, &few], &["--fail-above=10%"], 3, "Unknown."),
+        ([&old, &few], &[], 0, "Unknown."),
+        ([&new, &failing], &["--fail-above=10%"], 1, "Worse. Failures are 20.0%, against 0%"),
+        ([&new, &failing], &[], 0, "Worse."),
     ] {
         for format in ["--format=text", "--format=html"] {
             let output = run(&logs.map(String::as_str), &[flags, &[format]].concat());
@@ -101,11 +110,53 @@ fn the_worst_of_several_upstreams_decides() {
 }
 
 #[test]
-fn failures_are_not_hidden_behind_an_equal_speed() {
+fn each_replica_is_compared_with_the_rest_that_serve_its_model() {
+    let replica = |name: &str, model: &str, slowness| {
+        requests(0, slowness, json!({"instance": name, "model": model}))
+    };
+    let mut log: String = ["a", "b", "c", "d", "e"].map(|name| replica(name, "small", 1.0)).concat();
+    log += &(replica("slow", "small", 1.2) + &failures(json!("e")));
+    log += &(replica("x", "large", 3.0) + &replica("y", "large", 3.0) + &replica("z", "lone", 2.0));
+    let found = compared(&[&log], &["--by=instance"]);
+    let groups = found["groups"].as_array().unwrap();
+    assert_eq!([&found["finding"], &groups[0]["name"], &groups[1]["name"]], ["worse", "e", "slow"]);
+    assert_a_fifth_slower(&groups[1]);
+    assert!(groups.len() == 8 && groups[2..].iter().all(|group| group["finding"] == "same"));
+    assert!(found["warnings"][0].as_str().unwrap().starts_with("`z`"));
+    for format in ["--format=text", "--format=html"] {
+        let output = run(&[&log], &["--by=instance", "--fail-above=10%", format]);
+        assert_eq!(output.status.code(), Some(1));
+        assert!(String::from_utf8(output.stdout).unwrap().contains("+20.0%"));
+    }
+}
+
+#[test]
+fn a_change_of_the_traffic_alone_is_told() {
     let old = requests(0, 1.0, json!({}));
-    let failed = line(500.0, json!({"outcome": "unreachable", "verdict": "failed"})).repeat(100);
-    let printed = String::from_utf8(run(&[&old, &(old.clone() + &failed)], &[]).stdout).unwrap();
-    assert!(printed.contains("The same.") && printed.contains("fell from 100% to 80.0%"));
+    let busier = old.clone() + &requests(0, 1.0, json!({"model": "new"}));
+    let found = compared(&[&old, &busier], &[]);
+    assert_eq!(found["finding"], "same");
+    assert_near(&found["traffic"]["requests_per_second"], 2.0, 0.01);
+    let printed = String::from_utf8(run(&[&old, &busier], &[]).stdout).unwrap();
+    assert!(printed.contains("100% more requests"), "{printed}");
+}
+
+#[test]
+fn a_filter_hides_the_others_and_leaves_no_capacity() {
+    let side = |slowness| {
+        requests(0, slowness, json!({"labels": {"tenant": "mine"}}))
+            + &requests(0, 1.0, json!({"labels": {"tenant": "secret"}, "model": "new"}))
+            + &requests(0, 1.0, json!({"labels": {"tenant": "secret"}, "upstream": "secret"}))
+    };
+    let logs = [side(1.0), side(1.2)];
+    let logs = logs.each_ref().map(String::as_str);
+    let found = compared(&logs, &["--where=tenant=mine"]);
+    assert_a_fifth_slower(&found);
+    assert_eq!(found["after"]["no_capacity"]["reason"], "part_of_traffic");
+    for format in ["--format=text", "--format=html", "--format=json"] {
+        let output = run(&logs, &["--where=tenant=mine", format]);
+        assert!(!String::from_utf8([output.stdout, output.stderr].concat()).unwrap().contains("secret"));
+    }
 }
 
 #[test]
