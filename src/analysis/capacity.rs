@@ -15,20 +15,12 @@ pub use curve::{LoadCurve, LoadLevel, Period, Point};
 pub use stretch::StretchLength;
 
 use super::forecast::is_probe;
-use super::row::Row;
+use super::row::ClassCriteria;
+pub use super::row::{NameIds, Row};
 use super::statistics::{Quantity, Rates, Summary, WorkTotals};
 use crate::meter::record::Operation;
-use crate::meter::slo::{Class, Objectives};
+use crate::meter::slo::Class;
 use stretch::{Finding, Replica, SAME_LOAD, StretchSet};
-
-/// What the requests of one class are judged by.
-#[derive(Clone, Debug)]
-pub struct ClassCriteria {
-    pub name: String,
-    pub target: f64,
-    /// `None` if the logged verdicts are kept.
-    pub objectives: Option<Objectives>,
-}
 
 /// The requests that count as load, for each replica.
 pub struct Load<'a> {
@@ -78,7 +70,10 @@ impl<'a> Load<'a> {
         let busiest = self.replicas.iter().max_by_key(|rows| rows.len());
         let seen = StretchLength::of(busiest.map_or(&[], |rows| rows));
         let rough = needed.rough(seen);
-        (Err(NoCapacity::TooLittleTraffic { needed, seen }), LoadCurve::new(&cut(rough), rough, true))
+        (
+            Err(NoCapacity::TooLittleTraffic { needed, seen }),
+            LoadCurve::new(&cut(rough), rough, true),
+        )
     }
 }
 
@@ -117,7 +112,8 @@ impl Capacity {
         };
 
         // The busiest alone is the luckiest of many tries, and would overstate the capacity.
-        let held = StretchSet::new(replicas, |it| it.finding == Finding::Held && it.is_near(busiest));
+        let held =
+            StretchSet::new(replicas, |it| it.finding == Finding::Held && it.is_near(busiest));
         let rate = held.mean_rate();
         let requests = held.rows().count() as f64;
         let tokens = held.rows().collect::<WorkTotals>().all.per(requests / rate);

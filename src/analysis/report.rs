@@ -15,11 +15,11 @@ pub use sizing::{Basis, Demand, Sizing};
 pub use splits::{Band, Group, Groups, Share};
 pub use suggestion::SuggestedObjectives;
 
-use super::capacity::{Capacity, ClassCriteria, Load, LoadCurve, NoCapacity, Period};
+use super::capacity::{Capacity, Load, LoadCurve, NoCapacity, Period};
 use super::forecast::{
     self, CurvePoint, Forecast, Goal, MAX_REQUESTS, ReplicaLimits, Request, Unknown, WhatIf,
 };
-use super::row::{Log, Micros, Profile, Row, Table, UpstreamLog};
+use super::row::{ClassCriteria, Log, Micros, Profile, Row, Table, UpstreamLog};
 use super::statistics::{Quantity, Statistics, Summary, Tally, ratio};
 use crate::meter::record::{Operation, Outcome, Seconds};
 use crate::meter::slo::Objectives;
@@ -96,8 +96,10 @@ impl UpstreamReport {
         let spans = instances.iter().filter_map(|rows| span_of(rows));
         let replica_seconds: f64 = spans.map(|span| span.end.seconds_since(span.start)).sum();
         let mean_replicas = ratio(replica_seconds, interval.seconds).unwrap_or(1.0);
-        let engines: Vec<_> =
-            instances.iter().map(|it| Engine::new(upstream, it[0].ids.instance, questions)).collect();
+        let engines: Vec<_> = instances
+            .iter()
+            .map(|it| Engine::new(upstream, it[0].ids.instance, questions))
+            .collect();
 
         let classes = ClassReport::all(rows, &log.classes, &upstream.promised);
         let target = ClassReport::mean_target(&classes);
@@ -139,7 +141,10 @@ impl UpstreamReport {
             mean_replicas,
             engines: Engine::distinct(engines),
             target,
-            objectives: objectives.next().filter(|first| objectives.all(|it| it == *first)).flatten(),
+            objectives: objectives
+                .next()
+                .filter(|first| objectives.all(|it| it == *first))
+                .flatten(),
             classes,
             verdicts_changed: was_judged_again
                 .then(|| rows.iter().filter(|row| row.is_verdict_changed()).count() as u64),
@@ -222,12 +227,13 @@ pub struct Engine {
 
 impl Engine {
     fn new(upstream: &UpstreamLog, instance: u16, questions: &Questions) -> Self {
-        let logged = upstream.engines.get(&instance);
+        let logged = upstream.engines.get(&instance).cloned().unwrap_or_default();
+        let limit = |logged: Option<u64>| u32::try_from(logged?).ok().filter(|&it| it > 0);
         Self {
-            name: logged.and_then(|it| it.name.clone()),
-            version: logged.and_then(|it| it.version.clone()),
-            slots: questions.limits.slots.or(logged.and_then(|it| it.slots)),
-            kv_tokens: questions.limits.kv_tokens.or(logged.and_then(|it| it.kv_tokens)),
+            name: logged.engine.as_deref().map(Into::into),
+            version: logged.engine_version.as_deref().map(Into::into),
+            slots: questions.limits.slots.or(limit(logged.slots)),
+            kv_tokens: questions.limits.kv_tokens.or(limit(logged.kv_tokens)),
             instances: 0,
         }
     }
@@ -238,7 +244,8 @@ impl Engine {
         for engine in of_instances.into_iter().filter(|engine| *engine != Self::default()) {
             *counts.entry(engine).or_default() += 1;
         }
-        let mut all: Vec<_> = counts.into_iter().map(|(it, instances)| Self { instances, ..it }).collect();
+        let mut all: Vec<_> =
+            counts.into_iter().map(|(it, instances)| Self { instances, ..it }).collect();
         all.sort_by_key(|engine| Reverse(engine.instances));
         all
     }
@@ -263,7 +270,8 @@ impl<'a> Kind<'a> {
             }
             (rows[0].ids.instance, models.values().sum::<f64>(), models)
         };
-        let mut left: Vec<_> = rows.chunk_by(|a, b| a.ids.instance == b.ids.instance).map(served).collect();
+        let mut left: Vec<_> =
+            rows.chunk_by(|a, b| a.ids.instance == b.ids.instance).map(served).collect();
         left.sort_by(|a, b| b.1.total_cmp(&a.1));
         let mut kinds = Vec::new();
         while let Some((_, answers, models)) = left.first() {
@@ -383,7 +391,8 @@ impl Obstacle {
         } else if share(is_text) == 0.0 {
             Some(Self::NoText)
         } else {
-            let errors = share(|row| matches!(row.outcome, UpstreamError | Truncated | Unreachable));
+            let errors =
+                share(|row| matches!(row.outcome, UpstreamError | Truncated | Unreachable));
             (errors > 1.0 - target?).then_some(Self::SomeErrors)
         }
     }

@@ -130,7 +130,7 @@ fn a_stretch_holds_only_with_room_for_luck() {
         let found = with(period);
         let why = json!({
             "reason": "none_held", "missed": missed, "fell_behind": 0, "unsure": unsure,
-            "lowest_requests_per_second": 20.0,
+            "lucky": 0, "interrupted": 0, "lowest_requests_per_second": 20.0,
         });
         assert_eq!((&found["capacity"], &found["no_capacity"]), (&Value::Null, &why));
     }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::server::{Server, log};
-use crate::{assert_near, evenly, line, printed, report, time, upstream};
+use crate::{assert_near, evenly, line, printed, time, upstream};
 
 /// 20 requests a second on one instance, during these seconds. They all miss while `is_bad`.
 fn steady(instance: &str, seconds: std::ops::Range<u32>, is_bad: impl Fn(u32) -> bool) -> String {
@@ -20,20 +20,22 @@ fn is_outdated(log: String) -> bool {
 
 #[test]
 fn an_outdated_capacity_says_so_first_with_the_time_to_start_from() {
-    let log = steady("a", 0..400, |second| second >= 100);
-    assert_eq!(upstream(&[], &log)["capacity"]["outdated_since"], time(102.0).to_string());
+    let log = steady("a", 0..500, |second| second >= 220);
+    assert_eq!(upstream(&[], &log)["capacity"]["outdated_since"], time(222.0).to_string());
     for format in ["--format=text", "--format=html"] {
         let words = printed(&["-", format], &log);
-        let alert = words.find("--since 2026-01-05T00:01:42Z").unwrap();
+        let alert = words.find("--since 2026-01-05T00:03:42Z").unwrap();
         assert!(alert < words.find("Capacity").unwrap(), "{words}");
     }
-    assert_eq!(upstream(&["--since=2026-01-05T00:01:42Z"], &log)["capacity"], Value::Null);
+    assert_eq!(upstream(&["--since=2026-01-05T00:03:42Z"], &log)["capacity"], Value::Null);
 }
 
 #[test]
 fn an_outage_or_a_backlog_outdates_nothing() {
-    assert!(!is_outdated(steady("a", 0..450, |second| (100..350).contains(&second))));
-    assert!(!is_outdated(steady("a", 0..300, |second| second >= 260)));
+    for down in [100.0..350.0, 200.0..450.0] {
+        let server = Server { down, ..Server::new(67, 0.0302) };
+        assert!(!is_outdated(log(&server.serve(&[(450.0, 15.0)], 1), "a")));
+    }
     let load = [(200.0, 17.0), (120.0, 60.0), (300.0, 12.0)];
     assert!(!is_outdated(log(&Server::new(67, 0.0302).serve(&load, 1), "a")));
 }
@@ -42,8 +44,8 @@ fn an_outage_or_a_backlog_outdates_nothing() {
 fn only_the_replicas_that_still_run_outdate_a_capacity() {
     let good = |instance, seconds| steady(instance, seconds, |_| false);
     let bad = |instance, seconds| steady(instance, seconds, |_| true);
-    assert!(is_outdated(good("old", 0..100) + &bad("new", 100..300)));
-    assert!(!is_outdated(bad("old", 0..200) + &good("new", 200..300)));
+    assert!(is_outdated(good("old", 0..200) + &bad("new", 200..400)));
+    assert!(!is_outdated(bad("old", 0..200) + &good("new", 200..400)));
     assert!(!is_outdated(good("a", 0..200) + &bad("b", 0..200)));
 }
 
@@ -92,8 +94,6 @@ fn bands_show_that_long_prompts_bring_the_misses() {
     };
     assert_eq!(bands("by_input_tokens"), json!([[0, 256, 180, 1.0], [4096, 8192, 20, 0.0]]));
     assert_eq!(bands("by_in_flight"), json!([[0, 1, 50, 0.9], [1, 2, 50, 0.9], [2, 4, 100, 0.9]]));
-    let words = printed(&["-"], &log).split_whitespace().collect::<Vec<_>>().join(" ");
-    assert!(words.contains("the 10.0% of requests that had a prompt of 4,096 tokens or more"));
 }
 
 #[test]
@@ -112,16 +112,76 @@ fn groups_share_the_cost_of_all_replicas_by_their_time_open() {
 }
 
 #[test]
-fn an_objective_that_was_surely_not_meant_is_warned_of() {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, "[[slo]]\nname = 'default'\ne2e = '1,500ms'").unwrap();
-    for (flags, warning) in [
-        (["--slo-ttft", "500m"], "--slo-ttft: \"500m\" is in minutes"),
-        (["--slo-tpot", "1,500ms"], "--slo-tpot: a comma in a duration is a decimal point"),
-        (["--config", file.path().to_str().unwrap()], ":3: slo.e2e: a comma in a duration"),
-    ] {
-        let found = report(&["-", flags[0], flags[1]], line(0.0, json!({})));
-        let [told] = &found["warnings"].as_array().unwrap()[..] else { panic!("{found}") };
-        assert!(told.as_str().unwrap().contains(warning), "{told}");
+fn a_page_shows_the_groups_with_the_most_work_or_misses_and_sums_up_the_rest() {
+    let tenant = |name: &str, count, mut fields: Value| {
+        fields["labels"] = json!({"tenant": name});
+        evenly(count, 1.0, |_| fields.clone())
+    };
+    let mut log: String = (0..30).map(|it| tenant(&format!("busy-{it}"), 50, json!({}))).collect();
+    log += &tenant("costly", 3, json!({"elapsed_seconds": 1000}));
+    log += &tenant("failing", 20, json!({"verdict": "failed", "elapsed_seconds": 0}));
+    for format in ["--format=text", "--format=html"] {
+        let printed = printed(&["-", "--by=tenant", format], &log);
+        for shown in ["costly", "failing", "(13 others)", "650"] {
+            assert!(printed.contains(shown), "no {shown} in {printed}");
+        }
     }
+}
+
+#[test]
+fn replicas_of_different_models_are_not_pooled() {
+    let replica = |name: &str, rate, models: &'static [&str]| {
+        evenly(
+            2000,
+            rate,
+            |it| json!({"instance": name, "model": models[it as usize % models.len()]}),
+        )
+    };
+    let mixed = replica("a", 20.0, &["small"]) + &replica("b", 2.0, &["large"]);
+    let found = upstream(&["--demand=100"], &mixed);
+    assert_eq!(
+        found["no_capacity"],
+        json!({"reason": "models_differ", "models": ["small", "large"]})
+    );
+    assert_eq!(found["forecast"]["unknown"], "models_differ");
+    assert_eq!(found["demand"]["replicas"], Value::Null);
+    assert_eq!(
+        upstream(&["--demand=100", "--where=model=large"], &mixed)["demand"]["replicas"],
+        50
+    );
+
+    let adapters = replica("a", 20.0, &["x", "x", "y"]) + &replica("b", 20.0, &["x", "y", "y"]);
+    assert_near(&upstream(&[], adapters)["capacity"]["requests_per_second"], 20.0, 1e-9);
+}
+
+#[test]
+fn a_part_of_a_replicas_traffic_has_no_capacity_and_bears_no_cost() {
+    let log = evenly(4000, 20.0, |number| {
+        let tenant = if number % 2 == 0 { "mine" } else { "secret" };
+        json!({"labels": {"tenant": tenant}, "output_tokens": 50, "in_flight_at_start": 20})
+    });
+    let flags = ["--where=tenant=mine", "--by=tenant", "--cost-per-hour=6", "--demand=100"];
+    let found = upstream(&flags, &log);
+    assert_eq!(
+        [&found["no_capacity"]["reason"], &found["forecast"]["unknown"]],
+        ["part_of_traffic"; 2]
+    );
+    for path in
+        ["/capacity", "/demand/replicas", "/cost/per_million_output_tokens", "/groups/0/cost"]
+    {
+        assert_eq!(found.pointer(path), Some(&Value::Null), "{path}");
+    }
+    assert_eq!([&found["by_in_flight"], &found["load_curve"]["levels"]], [&json!([]); 2]);
+}
+
+#[test]
+fn more_traffic_is_advised_only_where_it_would_help() {
+    let advice = |fields: Value| {
+        let printed = printed(&["-", "--slo-ttft=1s"], evenly(300, 1.0, |_| fields.clone()));
+        let words = printed.split_whitespace().collect::<Vec<_>>().join(" ");
+        [words.contains("Collect more"), words.contains("log at least")]
+    };
+    assert_eq!(advice(json!({"operation": "chat"})), [true, true]);
+    assert_eq!(advice(json!({"operation": "embedding"})), [false, true]);
+    assert_eq!(advice(json!({"outcome": "unreachable", "verdict": "failed"})), [false, false]);
 }

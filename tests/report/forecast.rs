@@ -54,6 +54,52 @@ fn a_log_with_objectives_needs_only_the_limits_and_sizes_a_fleet_by_low() {
 }
 
 #[test]
+fn the_limits_come_from_the_log_unless_they_are_given() {
+    let logged = |slots: u32| {
+        let mut fields = promising(0.2);
+        let server = json!({"engine": "vllm", "engine_version": "1.2", "slots": slots, "kv_tokens": 1_000_000});
+        fields.as_object_mut().unwrap().extend(server.as_object().unwrap().clone());
+        log(|_| fields.clone()).concat()
+    };
+    let declared = upstream(&LIMITS, log(|_| promising(0.2)).concat())["forecast"].take();
+    let found = upstream(&[], logged(40));
+    assert_eq!(found["forecast"], declared);
+    assert_eq!(upstream(&["--slots=40"], logged(400))["forecast"], declared);
+    assert_eq!(found["engines"][0]["version"], "1.2");
+    assert!(printed(&["-"], logged(40)).contains("vllm 1.2, 40 slots"));
+}
+
+#[test]
+fn a_what_if_sizes_the_fleet_by_the_forecast_alone() {
+    let log = log(|_| promising(0.2)).concat();
+    let demand =
+        |flags: &[&str]| upstream(&[flags, &["--demand=1000"]].concat(), &log)["demand"].take();
+    assert_eq!(demand(&[])["basis"], "capacity");
+    assert_eq!(demand(&["--what-if=output=2x"])["replicas"], Value::Null);
+    let [plain, longer] =
+        [&[][..], &["--what-if=output=2x"]].map(|it| demand(&[&LIMITS, it].concat()));
+    assert_eq!([&plain["basis"], &longer["basis"]], ["forecast"; 2]);
+    assert_near(&longer["replicas"], 2.0 * plain["replicas"].as_f64().unwrap(), 0.25);
+    assert_near(&longer["output_tokens_per_second"], 20_000.0, 1e-6);
+}
+
+#[test]
+fn groups_pay_for_their_work_and_not_for_their_wait() {
+    let log = log(|number| {
+        let mut fields = promising(0.2);
+        fields["model"] = if number % 2 == 0 { "waits" } else { "quick" }.into();
+        fields["elapsed_seconds"] = if number % 2 == 0 { 3 } else { 1 }.into();
+        fields
+    });
+    let found =
+        upstream(&[&LIMITS[..], &["--by=model", "--cost-per-hour=3600"]].concat(), log.concat());
+    let group = &found["groups"][1];
+    assert_near(&group["share"]["seconds"], 0.75, 1e-6);
+    assert_near(&group["work_share"], 0.5, 1e-6);
+    assert_near(&group["cost"], found["interval"]["seconds"].as_f64().unwrap() / 2.0, 1e-6);
+}
+
+#[test]
 fn the_newest_objectives_count_in_any_order_unless_others_are_given() {
     let mut tightened = log(|number| match number {
         ..1000 => json!({}),

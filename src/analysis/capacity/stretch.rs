@@ -6,9 +6,8 @@ use std::ops::Range;
 
 use serde::Serialize;
 
-use super::ClassCriteria;
 use super::curve::{SpanTotals, TimeSlots};
-use crate::analysis::row::{Micros, Row};
+use crate::analysis::row::{ClassCriteria, Micros, Row};
 use crate::analysis::statistics::Tally;
 use crate::meter::record::Outcome;
 
@@ -112,7 +111,8 @@ impl<'a> Replica<'a> {
     fn has_storm(&self, stretch: &Stretch) -> bool {
         use Outcome::{Shutdown, Truncated, Unreachable, UpstreamError};
         let outcomes = self.rows[stretch.rows.clone()].iter().map(|row| row.outcome);
-        let errors = outcomes.filter(|it| matches!(it, UpstreamError | Truncated | Unreachable | Shutdown));
+        let errors =
+            outcomes.filter(|it| matches!(it, UpstreamError | Truncated | Unreachable | Shutdown));
         20 * errors.count() >= stretch.rows.len()
     }
 }
@@ -226,7 +226,8 @@ impl Allowances {
     fn new<'a>(parts: impl IntoIterator<Item = &'a [Row]>, classes: &[ClassCriteria]) -> Self {
         let mut tallies = BTreeMap::<u16, Tally>::new();
         for run in parts.into_iter().flat_map(|it| it.chunk_by(|a, b| a.ids.class == b.ids.class)) {
-            *tallies.entry(run[0].ids.class).or_default() += run.iter().map(|it| it.verdict).collect();
+            *tallies.entry(run[0].ids.class).or_default() +=
+                run.iter().map(|it| it.verdict).collect();
         }
         let of_class = |(class, tally): (u16, Tally)| {
             (tally.misses as f64, tally.allowed(classes[usize::from(class)].target))

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::stretch::Finding::{FellBehind, Held, Missed, Unsure};
 use super::stretch::Stretch;
 use super::*;
-use crate::analysis::row::{Micros, NameIds};
+use crate::analysis::row::Micros;
 use crate::meter::record::{Outcome, Record, Verdict};
 
 /// A good request of one second, with `fields` added to its record.
@@ -49,8 +49,13 @@ fn replica(rows: &[Row], requests: usize, seconds: f64) -> Replica<'_> {
 
 /// A replica with these stretches of ten rows, each given by its first row, rate and finding.
 fn with_stretches<'a>(rows: &'a [Row], stretches: &[(usize, f64, Finding)]) -> Replica<'a> {
-    let stretch =
-        |&(start, rate, finding)| Stretch { rows: start..start + 10, rate, ended: 10, finding, is_interrupted: false };
+    let stretch = |&(start, rate, finding)| Stretch {
+        rows: start..start + 10,
+        rate,
+        ended: 10,
+        finding,
+        is_interrupted: false,
+    };
     let mut replica = replica(rows, 10, 1.0);
     replica.stretches = stretches.iter().map(stretch).collect();
     replica
@@ -162,7 +167,8 @@ fn three_separate_failures_at_the_end_outdate_a_capacity() {
 
     for (ended, expected) in [(21, Some(15)), (22, None)] {
         let mut catching_up = with_stretches(&rows, &failing);
-        catching_up.stretches[3] = Stretch { rows: 25..45, rate: 1.0, ended, finding: Missed, is_interrupted: false };
+        catching_up.stretches[3] =
+            Stretch { rows: 25..45, rate: 1.0, ended, finding: Missed, is_interrupted: false };
         assert_eq!(since(catching_up), expected, "{ended} ended while 20 arrived");
     }
 }
@@ -180,7 +186,6 @@ fn a_capacity_is_outdated_once_most_running_replicas_fail() {
     assert_eq!(since(&[failing(3), holding(53)]), Some(3));
     assert_eq!(since(&[failing(3), failing(7), holding(59)]), Some(7));
 }
-
 
 /// The capacity of 3,000 requests, one a second, with a target of 90% and stretches of 100.
 fn steady(change: impl Fn(usize, &mut Row)) -> Value {
@@ -223,7 +228,10 @@ fn an_outage_a_hang_or_a_storm_of_errors_says_nothing_about_the_load() {
         failing(|index| index < 2000 && index % 3 == 0),
         hang,
     ] {
-        assert_eq!([&found["requests_per_second"], &found["outdated"]], [&json!(1.0), &json!(false)]);
+        assert_eq!(
+            [&found["requests_per_second"], &found["outdated"]],
+            [&json!(1.0), &json!(false)]
+        );
     }
 }
 
