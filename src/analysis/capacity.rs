@@ -15,8 +15,7 @@ pub use curve::{LoadCurve, LoadLevel, Period, Point};
 pub use stretch::StretchLength;
 
 use super::forecast::is_probe;
-use super::row::ClassCriteria;
-pub use super::row::{NameIds, Row};
+use super::row::{ClassCriteria, Row};
 use super::statistics::{Quantity, Rates, Summary, WorkTotals};
 use crate::meter::record::Operation;
 use crate::meter::slo::Class;

@@ -101,7 +101,7 @@ fn groups_share_the_cost_of_all_replicas_by_their_time_open() {
     let request = |instance, seconds, input| {
         line(0.0, json!({"instance": instance, "elapsed_seconds": seconds, "input_tokens": input}))
     };
-    let log = request("a", 30, 100) + &request("a", 30, 100) + &request("b", 20, 600);
+    let log = request("a", 30, 90) + &request("a", 30, 110) + &request("b", 20, 600);
     let found = upstream(&["--by=instance", "--cost-per-hour=3600"], log);
     let group = &found["groups"][1];
     let share = json!({

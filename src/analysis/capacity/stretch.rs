@@ -87,18 +87,25 @@ impl<'a> Replica<'a> {
     }
 
     /// The stretches at about this load, less those whose trouble had another cause: an outage, a
-    /// storm of errors, a higher load, or a lasting change after the load had long held.
-    fn telling_of(&self, rate: f64) -> impl Iterator<Item = &Stretch> {
+    /// storm of errors, a higher load, or a lasting change in the server.
+    ///
+    /// It takes `held` stretches at this load, in the whole fleet, to tell such a change from luck.
+    fn telling_of(&self, rate: f64, held: usize) -> impl Iterator<Item = &Stretch> {
         let is_held = |stretch: &Stretch| stretch.finding == Finding::Held;
-        let held = self.stretches.iter().filter(|it| is_held(it) && it.is_near(rate)).count();
-        let last_held = self.stretches.iter().rposition(is_held);
-        let has_changed = held >= OVERLAPPING && self.failing_since(rate).is_some();
-        let end = last_held.filter(|_| has_changed).map_or(self.stretches.len(), |last| last + 1);
+        let mut stretches = &self.stretches[..];
+        if held >= OVERLAPPING && self.failing_since(rate).is_some() {
+            stretches =
+                &stretches[..stretches.iter().rposition(is_held).map_or(0, |last| last + 1)];
+        }
+        let first_held = stretches.iter().position(is_held).unwrap_or(stretches.len());
+        if held.min(first_held) >= (LASTING - 1) * OVERLAPPING {
+            stretches = &stretches[first_held..];
+        }
 
         let is_other_cause = move |it: &Stretch| {
             it.is_interrupted || it.rate > rate * (1.0 + SAME_LOAD) || self.has_storm(it)
         };
-        let runs = self.stretches[..end].chunk_by(move |a, b| is_held(a) == is_held(b));
+        let runs = stretches.chunk_by(move |a, b| is_held(a) == is_held(b));
         let telling = runs.flat_map(move |run| {
             let cause = (!is_held(&run[0])).then(|| run.iter().position(is_other_cause)).flatten();
             // A cause spoils the stretches that reach into it, before it shows in one.
@@ -267,7 +274,8 @@ impl<'a> StretchSet<'a> {
 
     /// The stretches that show how the replicas fare at this load.
     pub fn telling_of(replicas: &'a [Replica<'a>], rate: f64) -> Self {
-        Self::chosen(replicas, |replica| replica.telling_of(rate))
+        let held = Self::new(replicas, |it| it.is_near(rate)).count(|it| it == Finding::Held);
+        Self::chosen(replicas, |replica| replica.telling_of(rate, held as usize))
     }
 
     fn chosen<Stretches: Iterator<Item = &'a Stretch>>(

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::stretch::Finding::{FellBehind, Held, Missed, Unsure};
 use super::stretch::Stretch;
 use super::*;
-use crate::analysis::row::Micros;
+use crate::analysis::row::{Micros, NameIds};
 use crate::meter::record::{Outcome, Record, Verdict};
 
 /// A good request of one second, with `fields` added to its record.
