@@ -3,6 +3,7 @@
 pub mod budget;
 pub mod capacity;
 pub mod compare;
+pub mod diagnosis;
 pub mod forecast;
 pub mod report;
 pub mod row;
