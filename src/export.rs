@@ -7,9 +7,9 @@ mod estimates;
 mod forecast;
 pub mod log;
 pub mod metrics;
-mod misses;
 pub mod otlp;
 pub mod reader;
+mod recent;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -18,14 +18,14 @@ use crate::meter::record::Record;
 use estimates::EstimateWarnings;
 pub use forecast::Forecaster;
 use log::RequestLog;
-pub use misses::RecentMisses;
 use otlp::{SpanExporter, SpanOrigin};
+pub use recent::{Ended, Recent};
 
 /// Every receiver of finished records, other than the metrics.
 pub struct Sinks {
     estimates: EstimateWarnings,
     log: RequestLog,
-    misses: RecentMisses,
+    recent: Recent,
     forecaster: Forecaster,
     spans: Option<SpanExporter>,
 }
@@ -33,11 +33,11 @@ pub struct Sinks {
 impl Sinks {
     pub fn new(
         log: RequestLog,
-        misses: RecentMisses,
+        recent: Recent,
         forecaster: Forecaster,
         spans: Option<SpanExporter>,
     ) -> Self {
-        Self { estimates: EstimateWarnings::default(), log, misses, forecaster, spans }
+        Self { estimates: EstimateWarnings::default(), log, recent, forecaster, spans }
     }
 
     /// Lets this many open requests end at once without the loss of a line.
@@ -48,16 +48,17 @@ impl Sinks {
     /// Gives a record to every sink. `span` is `None` unless the request was sampled.
     ///
     /// `arrival` is the record's time on a clock that nobody can set.
-    pub fn publish(&self, record: Record, _arrival: Instant, span: Option<SpanOrigin>) {
+    pub fn publish(&self, record: Record, arrival: Instant, span: Option<SpanOrigin>) {
         self.estimates.check(&record);
         self.forecaster.add(&record);
+        self.recent.add(&record, arrival);
         // Most records go no further than the log, which allocates only if it is on.
         if !record.verdict.is_miss() && span.is_none() {
             return self.log.write(record);
         }
         let record = Arc::new(record);
         if record.verdict.is_miss() {
-            self.misses.push(record.clone());
+            self.recent.add_miss(record.clone());
         }
         if let (Some(spans), Some(origin)) = (&self.spans, span) {
             spans.export(record.clone(), origin);

@@ -23,7 +23,7 @@ use crate::config::{self, Config, Flags, Shutdown};
 use crate::export::log::RequestLog;
 use crate::export::metrics::{Metrics, resident_bytes};
 use crate::export::otlp::{Collector, SpanExporter};
-use crate::export::{Forecaster, RecentMisses, Sinks};
+use crate::export::{Forecaster, Recent, Sinks};
 use crate::net::systemd;
 use crate::proxy::discovery::Discovery;
 use crate::proxy::tokens::TokenizerCache;
@@ -117,9 +117,9 @@ impl App {
         let addresses = addresses.collect::<Result<_, _>>()?;
         let admin_address = admin_socket.local_addr()?;
 
-        let misses = RecentMisses::default();
+        let recent = Recent::default();
         let forecaster = Forecaster::spawn(metrics.clone(), config)?;
-        let sinks = Sinks::new(log.clone(), misses.clone(), forecaster.clone(), spans);
+        let sinks = Sinks::new(log.clone(), recent.clone(), forecaster.clone(), spans);
         let proxy = Proxy::new(loaded, metrics.clone(), sinks)?;
         let admin_socket = TcpListener::from_std(admin_socket)?;
         let reloader = Reloader {
@@ -134,7 +134,7 @@ impl App {
         };
         let reloader = reloader.spawn(file)?;
         let workers = Workers::spawn(proxy.clone(), listeners)?;
-        let admin = Admin::new(proxy.clone(), metrics.clone(), workers.lister.clone(), misses);
+        let admin = Admin::new(proxy.clone(), metrics.clone(), workers.lister.clone(), recent);
         tokio::spawn(admin.clone().serve(admin_socket));
         Ok(Self { metrics, addresses, admin_address, proxy, admin, reloader, workers, closer })
     }

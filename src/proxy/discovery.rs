@@ -130,6 +130,7 @@ impl Server {
 }
 
 /// What is known of a server at one moment.
+#[cfg_attr(test, derive(Default))]
 pub struct Known {
     /// The configured facts, and the discovered ones where none is configured.
     pub facts: Arc<ServerFacts>,

@@ -377,6 +377,7 @@ impl Observation {
             expects_stream: meter.request().expects_stream(),
             ttft: progress.ttft,
             max_gap: meter.longest_gap(),
+            max_output: meter.request().max_tokens(),
         }
     }
 
@@ -546,6 +547,8 @@ pub struct OpenRequest {
     /// The longest time between two outputs so far.
     #[serde(skip)]
     pub max_gap: Duration,
+    #[serde(skip)]
+    pub max_output: Option<u64>,
 }
 
 impl OpenRequest {

@@ -1,6 +1,7 @@
 //! The admin port: metrics, health, lists of requests and the status page. It has a thread apart
 //! from traffic.
 
+mod diagnosis;
 mod documents;
 mod history;
 mod lists;
@@ -13,6 +14,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
+use arc_swap::ArcSwap;
 use bytes::Bytes;
 use http_body_util::Full;
 use hyper::body::Incoming;
@@ -25,15 +27,20 @@ use hyper::service::service_fn;
 use hyper::{HeaderMap, Method, Request, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use jiff::Timestamp;
+use percent_encoding::percent_decode_str;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::task::JoinHandle;
+use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{MissedTickBehavior, interval, sleep};
 use tokio_util::sync::CancellationToken;
 
-use crate::export::RecentMisses;
+use crate::analysis::diagnosis::Incident;
+use crate::base::queue::in_background;
+use crate::export::Recent;
 use crate::export::metrics::{self, Format, Metrics, Scraper};
+use crate::meter::record::Fault;
 use crate::net;
 use crate::proxy::{Lister, Proxy};
+use diagnosis::{Diagnoser, Diagnosis};
 use documents::{Documents, write_politely};
 use history::History;
 use lists::ListingCache;
@@ -43,9 +50,10 @@ pub struct Admin {
     proxy: Arc<Proxy>,
     metrics: Arc<Metrics>,
     open: ListingCache,
-    misses: RecentMisses,
+    recent: Recent,
     is_ready: AtomicBool,
     history: Mutex<History>,
+    diagnosis: ArcSwap<Diagnosis>,
     pages: Documents<()>,
     scrapes: Documents<Format>,
     lists: Documents<(List, usize)>,
@@ -62,15 +70,17 @@ impl Admin {
         proxy: Arc<Proxy>,
         metrics: Arc<Metrics>,
         lister: Lister,
-        misses: RecentMisses,
+        recent: Recent,
     ) -> Arc<Self> {
+        let diagnosis = Diagnosis::healthy(&proxy.loaded().config);
         Arc::new(Self {
             proxy,
             metrics,
             open: ListingCache::new(lister),
-            misses,
+            recent,
             is_ready: AtomicBool::new(true),
             history: Mutex::default(),
+            diagnosis: ArcSwap::from_pointee(diagnosis),
             pages: Documents::default(),
             scrapes: Documents::default(),
             lists: Documents::default(),
@@ -85,6 +95,7 @@ impl Admin {
     pub async fn serve(self: Arc<Self>, listener: TcpListener) {
         let mut connections = VecDeque::<JoinHandle<()>>::new();
         tokio::spawn(self.clone().tick());
+        tokio::spawn(self.clone().diagnose());
         loop {
             let Ok((socket, peer)) = listener.accept().await else {
                 sleep(Duration::from_millis(50)).await;
@@ -106,9 +117,40 @@ impl Admin {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             ticks.tick().await;
-            self.history().sample(&self.metrics.snapshot(Instant::now()));
+            let unrouted = self.proxy.connections().unrouted;
+            self.history().sample(&self.metrics.snapshot(Instant::now()), unrouted);
             self.open.sweep(Instant::now());
         }
+    }
+
+    async fn diagnose(self: Arc<Self>) {
+        let mut diagnoser = Diagnoser::new(Instant::now());
+        let mut ticks = interval(diagnosis::INTERVAL);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            ticks.tick().await;
+            diagnoser.add(self.recent.take(), Instant::now());
+            let is_needed = diagnoser.is_needed(self.history().troubled(), Instant::now());
+            let open =
+                if is_needed { self.open.get(diagnosis::MAX_OPEN).await } else { Arc::default() };
+            let (loaded, now, wall) = (self.proxy.loaded(), Instant::now(), Timestamp::now());
+            let look =
+                move || (diagnoser.diagnose(&open.requests, &loaded.config, now, wall), diagnoser);
+            let looked =
+                if is_needed { spawn_blocking(|| in_background(look)).await } else { Ok(look()) };
+            let diagnosis;
+            (diagnosis, diagnoser) = looked.unwrap_or_else(|_| {
+                self.metrics.count_fault(Fault::Panic);
+                (Diagnosis::healthy(&self.proxy.loaded().config), Diagnoser::new(Instant::now()))
+            });
+            diagnosis.publish(&self.metrics);
+            self.diagnosis.store(diagnosis.into());
+        }
+    }
+
+    /// The present incident of each upstream that has one.
+    pub fn incidents(&self) -> Vec<Incident> {
+        self.diagnosis.load().upstreams.iter().filter_map(|it| it.incident.clone()).collect()
     }
 
     fn history(&self) -> MutexGuard<'_, History> {
@@ -147,26 +189,53 @@ impl Admin {
             "/metrics" => self.scrape(&request, reader).await,
             "/api/requests" => self.list(List::Requests, request.uri().query(), reader).await,
             "/api/misses" => self.list(List::Misses, request.uri().query(), reader).await,
+            "/api/diagnosis" => respond(
+                StatusCode::OK,
+                "application/json",
+                lists::json_line(&**self.diagnosis.load()),
+            ),
+            "/healthz/upstream" => self.upstream_health(request.uri().query()),
             "/healthz" if self.metrics.is_responsive(Instant::now()) => plain(StatusCode::OK, "ok"),
             "/healthz" => plain(StatusCode::SERVICE_UNAVAILABLE, "A traffic thread is stuck."),
             "/readyz" if self.is_ready.load(Relaxed) => plain(StatusCode::OK, "ok"),
             "/readyz" => plain(StatusCode::SERVICE_UNAVAILABLE, "Shutting down."),
             _ => plain(
                 StatusCode::NOT_FOUND,
-                "The admin port has /, /metrics, /api/requests, /api/misses, /healthz and /readyz.",
+                "The admin port has /, /metrics, /api/requests, /api/misses, /api/diagnosis, \
+                 /healthz, /healthz/upstream and /readyz.",
             ),
+        }
+    }
+
+    /// Goes by all upstreams, or by the one that the query names.
+    fn upstream_health(&self, query: Option<&str>) -> Answer {
+        let name =
+            lists::parameter(query, "name").map(|it| percent_decode_str(it).decode_utf8_lossy());
+        let is_meant = |upstream: &str| name.as_ref().is_none_or(|name| name == upstream);
+        if !self.proxy.loaded().config.upstreams.iter().any(|it| is_meant(&it.name)) {
+            return plain(StatusCode::NOT_FOUND, "No upstream has that name.");
+        }
+        match self.diagnosis.load().upstreams.iter().find(|it| it.is_hung && is_meant(&it.name)) {
+            Some(hung) => {
+                plain(StatusCode::SERVICE_UNAVAILABLE, &format!("Upstream {} hangs.", hung.name))
+            }
+            None => plain(StatusCode::OK, "ok"),
         }
     }
 
     async fn page(&self) -> Vec<u8> {
         let open = self.open.get(status::MAX_ROWS).await;
         let snapshot = self.metrics.snapshot(Instant::now());
+        let loaded = self.proxy.loaded();
         let page = status::render(&status::Sources {
             snapshot: &snapshot,
             history: &self.history(),
-            config: &self.proxy.loaded().config,
+            config: &loaded.config,
+            diagnosis: &self.diagnosis.load(),
+            servers: &Vec::from_iter(loaded.servers().iter().map(|server| server.known())),
+            is_draining: self.proxy.is_draining() || !self.is_ready.load(Relaxed),
             open: &open,
-            misses: &lists::public_misses(&self.misses),
+            misses: &lists::public_misses(&self.recent),
             now: Timestamp::now(),
         });
         page.into_bytes()
@@ -198,7 +267,7 @@ impl Admin {
         let render = async {
             match list {
                 List::Requests => lists::requests_json(&*self.open.get(limit).await, limit),
-                List::Misses => lists::misses_json(&lists::public_misses(&self.misses), limit),
+                List::Misses => lists::misses_json(&lists::public_misses(&self.recent), limit),
             }
         };
         let json = self.lists.get(Some((list, limit)), &reader.close, render).await;

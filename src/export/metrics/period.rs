@@ -46,6 +46,7 @@ impl Totals {
         for set in &snapshot.label_sets {
             let activity = Activity {
                 completed: set.counters.outcomes[Outcome::Completed],
+                client_errors: set.counters.outcomes[Outcome::ClientError],
                 ended: set.counters.outcomes.values().sum(),
                 input_tokens: set.counters.input_tokens,
                 output_tokens: set.counters.output_tokens,
@@ -132,6 +133,7 @@ impl Period {
 #[derive(Clone, Debug, Default)]
 pub struct Activity {
     pub completed: u64,
+    pub client_errors: u64,
     /// The requests with any outcome.
     pub ended: u64,
     pub input_tokens: u64,
@@ -178,6 +180,7 @@ impl Activity {
     fn since(&self, earlier: &Self) -> Self {
         Self {
             completed: self.completed.saturating_sub(earlier.completed),
+            client_errors: self.client_errors.saturating_sub(earlier.client_errors),
             ended: self.ended.saturating_sub(earlier.ended),
             input_tokens: self.input_tokens.saturating_sub(earlier.input_tokens),
             output_tokens: self.output_tokens.saturating_sub(earlier.output_tokens),
@@ -194,6 +197,7 @@ impl Activity {
 impl AddAssign<&Self> for Activity {
     fn add_assign(&mut self, other: &Self) {
         self.completed += other.completed;
+        self.client_errors += other.client_errors;
         self.ended += other.ended;
         self.input_tokens += other.input_tokens;
         self.output_tokens += other.output_tokens;

@@ -36,6 +36,7 @@ impl Default for OpenRequest {
             expects_stream: true,
             ttft: None,
             max_gap: Duration::ZERO,
+            max_output: None,
         }
     }
 }

@@ -1,8 +1,10 @@
 //! The recent past, which the status page needs and the metrics do not keep.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
+use crate::analysis::diagnosis::MIN_SILENCE;
 use crate::export::metrics::{Activity, Layout, Measure, Period, Snapshot, Totals};
 use crate::meter::record::Phase;
 
@@ -13,6 +15,10 @@ pub struct History {
     last: Totals,
     /// What happened between each two samples of the last minute. An idle period allocates nothing.
     periods: VecDeque<Period>,
+    /// The count of requests that matched no upstream, at each sample of the last minute.
+    unrouted: VecDeque<u64>,
+    /// The upstreams with a long silence at the last sample.
+    silent: Vec<Arc<str>>,
     /// The points to plot, oldest first. There are none until the first request.
     pub points: VecDeque<HistoryPoint>,
 }
@@ -41,14 +47,35 @@ pub struct Percentiles {
 
 impl History {
     /// Takes a sample. Call this every [`INTERVAL`].
-    pub fn sample(&mut self, snapshot: &Snapshot) {
+    pub fn sample(&mut self, snapshot: &Snapshot, unrouted: u64) {
+        if self.unrouted.is_empty() {
+            self.unrouted.push_back(0);
+        }
+        push_bounded(&mut self.unrouted, unrouted, PERIODS + 1);
         let totals = Totals::new(snapshot);
         push_bounded(&mut self.periods, totals.since(&self.last), PERIODS);
         self.last = totals;
+        let silent = snapshot.upstreams.iter().filter(|upstream| {
+            let mut silences =
+                upstream.open.values().flat_map(|open| open.longest_silence.values());
+            silences.any(|silence| silence.as_secs_f64() >= MIN_SILENCE / 2.0)
+        });
+        self.silent = silent.map(|upstream| upstream.totals.name.clone()).collect();
         if snapshot.started() > 0 {
             let period = Period::joined(self.periods.iter().rev().take(PERIODS_IN_A_POINT));
             push_bounded(&mut self.points, HistoryPoint::new(&period, snapshot), POINTS);
         }
+    }
+
+    pub fn recently_unrouted(&self) -> u64 {
+        self.unrouted.back().zip(self.unrouted.front()).map_or(0, |(last, first)| last - first)
+    }
+
+    /// The upstreams that had a miss or a long silence at the last sample.
+    pub fn troubled(&self) -> Vec<Arc<str>> {
+        let groups = self.periods.back().into_iter().flat_map(|period| &period.groups);
+        let missing = groups.filter(|(_, it)| it.missed() > 0).map(|(key, _)| &key.upstream);
+        missing.chain(&self.silent).cloned().collect()
     }
 
     /// What happened in about the last minute, up to a snapshot that is newer than the last sample.

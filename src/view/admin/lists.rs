@@ -8,7 +8,7 @@ use serde::Serialize;
 use tokio::sync::Mutex;
 
 use super::documents::write_politely;
-use crate::export::RecentMisses;
+use crate::export::Recent;
 use crate::export::metrics::public_id;
 use crate::meter::record::Record;
 use crate::proxy::observe::OpenRequest;
@@ -62,8 +62,8 @@ impl ListingCache {
 }
 
 /// The recent misses, newest first, with their public ids.
-pub(super) fn public_misses(misses: &RecentMisses) -> Vec<Arc<Record>> {
-    let mut misses = misses.newest_first();
+pub(super) fn public_misses(recent: &Recent) -> Vec<Arc<Record>> {
+    let mut misses = recent.misses();
     for record in &mut misses {
         let Record { request_id, upstream_request_id, .. } = Arc::make_mut(record);
         for id in request_id.iter_mut().chain(upstream_request_id) {
@@ -75,14 +75,14 @@ pub(super) fn public_misses(misses: &RecentMisses) -> Vec<Arc<Record>> {
 
 /// Reads `limit` from a query string. One above the maximum counts as the maximum.
 pub(super) fn limit(query: Option<&str>) -> Result<usize, &'static str> {
-    for parameter in query.unwrap_or_default().split('&') {
-        let (name, value) = parameter.split_once('=').unwrap_or((parameter, ""));
-        if name == "limit" {
-            let limit = value.parse::<usize>().map(|limit| limit.min(MAX_LIMIT));
-            return limit.map_err(|_| "The limit is a whole number, as in ?limit=50.");
-        }
-    }
-    Ok(DEFAULT_LIMIT)
+    let Some(limit) = parameter(query, "limit") else { return Ok(DEFAULT_LIMIT) };
+    let limit = limit.parse::<usize>().map(|limit| limit.min(MAX_LIMIT));
+    limit.map_err(|_| "The limit is a whole number, as in ?limit=50.")
+}
+
+pub(super) fn parameter<'a>(query: Option<&'a str>, name: &str) -> Option<&'a str> {
+    let mut parameters = query?.split('&').map(|it| it.split_once('=').unwrap_or((it, "")));
+    parameters.find(|(key, _)| *key == name).map(|(_, value)| value)
 }
 
 pub(super) fn requests_json(listing: &Listing, limit: usize) -> Vec<u8> {

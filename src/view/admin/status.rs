@@ -1,9 +1,6 @@
 //! The status page. The server renders all of it, and its script only fetches it again.
 
-mod cause;
-mod forecast;
 mod requests;
-mod row;
 mod tables;
 mod tenants;
 #[cfg(test)]
@@ -15,18 +12,22 @@ use std::time::Duration;
 use jiff::Timestamp;
 use maud::{Markup, html};
 
+use super::diagnosis::{Diagnosis, Health};
 use super::history::{History, HistoryPoint};
-use crate::base::text::{self, count, duration, number, or_absent, percent};
+use crate::analysis::diagnosis::Incident;
+use crate::analysis::forecast::Forecast;
+use crate::base::text::{self, count, duration, number, or_absent, percent, plural};
 use crate::config::Config;
-use crate::export::metrics::{Period, Snapshot};
+use crate::export::metrics::{Activity, Period, Snapshot};
 use crate::meter::record::Record;
 use crate::meter::slo::Class;
 use crate::proxy::Listing;
+use crate::proxy::discovery::{Gap, Known};
 use crate::view::page::{
-    self, Axis, AxisUnit, CAVEAT, Colour, Marks, PlotGroup, ReferenceLine, SeriesSpec, Size,
+    self, Axis, AxisUnit, Block, CAVEAT, Colour, Marks, PlotGroup, Printable, ReferenceLine,
+    SeriesSpec, Size, Tile, Tone,
 };
 pub use requests::MAX_ROWS;
-use row::{Row, whole_seconds};
 use tenants::Tenants;
 
 /// All that the page is made from.
@@ -35,6 +36,10 @@ pub struct Sources<'a> {
     pub snapshot: &'a Snapshot,
     pub history: &'a History,
     pub config: &'a Config,
+    pub diagnosis: &'a Diagnosis,
+    /// What each upstream told about itself, in the order of the configuration.
+    pub servers: &'a [Arc<Known>],
+    pub is_draining: bool,
     pub open: &'a Listing,
     /// The newest is first.
     pub misses: &'a [Arc<Record>],
@@ -43,7 +48,7 @@ pub struct Sources<'a> {
 
 /// Renders the whole page.
 pub fn render(sources: &Sources<'_>) -> String {
-    let Sources { snapshot, config, open, .. } = *sources;
+    let Sources { snapshot, config, .. } = *sources;
     // The links are relative, so that the page also works under another proxy's path prefix.
     let links = html! {
         link rel="stylesheet" href="status.css";
@@ -61,14 +66,13 @@ pub fn render(sources: &Sources<'_>) -> String {
             }
             main {
                 article {
-                    @if snapshot.reloads.has_last_failed { p.warnings { (RELOAD_FAILED) } }
-                    @if open.unresponsive_threads > 0 { p.warnings { (UNRESPONSIVE) } }
+                    section { (incidents(sources)) (alerts(sources)) }
                     @if snapshot.started() == 0 {
                         (empty(snapshot, config))
                     } @else {
                         (traffic(sources))
                     }
-                    (unmetered_posts(snapshot))
+                    section { (unmetered_posts(snapshot)) }
                 }
             }
         }
@@ -82,6 +86,64 @@ pub fn render(sources: &Sources<'_>) -> String {
 
 pub fn style() -> String {
     [page::STYLE, include_str!("status/style.css")].concat()
+}
+
+fn incidents(sources: &Sources<'_>) -> Markup {
+    html! {
+        @for Health { name, incident, .. } in &sources.diagnosis.upstreams {
+            @if let Some(Incident { from, classes, misses, cause, explanation, .. }) = incident {
+                @let length = Duration::try_from(sources.now.duration_since(*from)).unwrap_or_default();
+                div.incident {
+                    h4 {
+                        "Incident" (at_upstream(name, sources)) ", for " (whole_seconds(length))
+                        @if *misses > 0 {
+                            ": " (plural(*misses, "request")) " missed, in "
+                            (Printable(&Vec::from_iter(classes.iter().map(String::as_str)).join(", ")))
+                        }
+                    }
+                    h2 { (cause.headline()) }
+                    p { (Printable(explanation)) }
+                    p.note { (cause.advice()) }
+                }
+            }
+        }
+    }
+}
+
+/// Says what keeps requests from being served or judged, where no incident does.
+fn alerts(sources: &Sources<'_>) -> Markup {
+    let Sources { snapshot, history, diagnosis, open, is_draining, .. } = *sources;
+    let recent = history.recent(snapshot);
+    let turned_away = diagnosis.upstreams.iter().filter_map(|Health { name, refusal, .. }| {
+        let own = recent.groups.iter().filter(|(key, _)| key.upstream == *name);
+        let own: Activity = own.map(|(_, activity)| activity).sum();
+        let status = refusal.filter(|_| 2 * own.client_errors > own.ended)?;
+        Some(format!(
+            "{} of {}{} ended as the client's error, the latest with status {status}. Such requests \
+             are not judged.",
+            count(own.client_errors),
+            plural(own.ended, "request"),
+            at_upstream(name, sources),
+        ))
+    });
+    let unrouted = history.recently_unrouted();
+    html! {
+        @if is_draining { p.warnings { (DRAINING) } }
+        @if unrouted > 0 {
+            p.warnings {
+                (plural(unrouted, "request")) " matched no upstream in the last minute, and got a "
+                "502. Compare their host and path with those of each " code { "[[upstream]]" } "."
+            }
+        }
+        @for line in turned_away { p.warnings { (Printable(&line)) } }
+        @if snapshot.reloads.has_last_failed { p.warnings { (RELOAD_FAILED) } }
+        @if open.unresponsive_threads > 0 { p.warnings { (UNRESPONSIVE) } }
+    }
+}
+
+/// Names the upstream only where there are several.
+fn at_upstream(name: &str, sources: &Sources<'_>) -> String {
+    if sources.config.upstreams.len() > 1 { format!(" at {name}") } else { String::new() }
 }
 
 /// What the page shows until the first metered request.
@@ -124,80 +186,106 @@ fn unmetered_posts(snapshot: &Snapshot) -> Markup {
     }
 }
 
+/// Each part is a section of its own, so that one that changes its shape moves no other.
 fn traffic(sources: &Sources<'_>) -> Markup {
-    let Sources { snapshot, history, config, open, misses, now } = *sources;
+    let Sources { snapshot, history, config, diagnosis, .. } = *sources;
     let recent = history.recent(snapshot);
     let is_used = |class: &&Class| snapshot.groups.iter().any(|group| group.key.slo == class.name);
     let classes: Vec<_> = config.classes.iter().map(|class| &**class).filter(is_used).collect();
     let judged = tables::by_class(&recent, &classes);
-    let is_missed = judged.iter().any(|(class, activity)| {
-        activity.attainment().is_some_and(|attainment| attainment < class.target)
-    });
-    let style_class = match recent.total().attainment() {
-        None => "idle",
-        Some(_) if is_missed => "below",
-        Some(_) => "met",
-    };
     let extent = match recent.length.as_secs() {
         60..=65 => "minute".into(),
         _ => whole_seconds(recent.length),
     };
-    let tenants = Tenants::new(&recent, &config.labels, is_missed);
+    let tenants = Tenants::new(&recent, &config.labels, diagnosis);
     html! {
         h2 { "The last " (extent) }
-        div class={ "tiles " (style_class) } {
-            (tiles(&HistoryPoint::new(&recent, snapshot), &classes, is_missed))
-        }
-        @if is_missed { (findings(sources, &recent, &tenants)) }
-        (forecast::headroom(snapshot))
+        (tiles(&HistoryPoint::new(&recent, snapshot), attainment(&recent, &judged)))
+        section { (outlook(sources)) }
         (plots(history, &classes))
-        (tenants.rankings())
-        (requests::misses(misses, &tenants, now))
-        (requests::open(open, &tenants))
-        h3 { "Models" }
-        (tables::models(&recent, snapshot))
-        @if !judged.is_empty() {
-            h3 { "Classes" }
-            (tables::classes(&judged))
-        }
+        section { (tenants.rankings()) }
+        section { (requests::misses(sources, &tenants)) }
+        section { (requests::open(sources, &tenants)) }
+        section { h3 { "Models" } (tables::models(&recent, snapshot)) }
+        section { @if !judged.is_empty() { h3 { "Classes" } (tables::classes(&judged)) } }
     }
 }
 
-/// Says in words why requests miss, and who brings the load.
-fn findings(sources: &Sources<'_>, recent: &Period, tenants: &Tenants<'_>) -> Markup {
-    let is_recent =
-        |record: &&Arc<Record>| requests::since_end(record, sources.now) <= recent.length;
-    let ended = sources.misses.iter().filter(is_recent).map(|record| Row::from(&**record));
-    let rows = ended.chain(sources.open.requests.iter().take(MAX_ROWS).map(Row::from));
-    let cards = [cause::card(&recent.total(), rows), tenants.card()];
-    html! { div.findings { @for card in cards.into_iter().flatten() { (card) } } }
+fn attainment(recent: &Period, classes: &[(&Class, Activity)]) -> Tile {
+    let total = recent.total();
+    let classes = Vec::from_iter(classes.iter().filter(|(_, it)| it.attainment().is_some()));
+    let is_below = |(class, it): &&(&Class, Activity)| it.attainment() < Some(class.target);
+    let has_unclaimed_misses =
+        classes.iter().map(|(_, it)| it.missed()).sum::<u64>() < total.missed();
+    let target = common_value(&Vec::from_iter(classes.iter().map(|it| it.0)), |it| Some(it.target));
+    let (tone, note) = match (classes.iter().any(is_below), target) {
+        _ if total.attainment().is_none() => (Tone::Plain, "nothing was judged".into()),
+        (true, Some(target)) if total.attainment() < Some(target) => {
+            (Tone::Below, format!("below the target of {}", text::target(target)))
+        }
+        (true, _) => (Tone::Below, "a class is below its target".into()),
+        _ if has_unclaimed_misses || classes.is_empty() => {
+            (Tone::Plain, "with a class that a reload removed".into())
+        }
+        (false, Some(target)) => {
+            (Tone::Met, format!("meets the target of {}", text::target(target)))
+        }
+        (false, None) => (Tone::Met, "all classes meet their targets".into()),
+    };
+    Tile::new("Attainment", or_absent(total.attainment(), percent), note).tone(tone)
 }
 
-/// The headline figures. `is_missed` says whether any class is below its target.
-fn tiles(now: &HistoryPoint, classes: &[&Class], is_missed: bool) -> Markup {
-    let target =
-        match (now.attainment, common_value(classes, |class| Some(class.target)), is_missed) {
-            (None, ..) => "nothing was judged".into(),
-            (_, Some(target), false) => format!("meets the target of {}", text::target(target)),
-            (_, Some(target), true) if now.attainment < Some(target) => {
-                format!("below the target of {}", text::target(target))
-            }
-            (_, None, false) => "all classes meet their targets".into(),
-            (.., true) => "a class is below its target".into(),
-        };
+fn tiles(now: &HistoryPoint, attainment: Tile) -> Block {
     let throughput = format!("of a throughput of {}", number(now.throughput));
     let [ttft, tpot] = [("TTFT p99", now.ttft), ("TPOT p99", now.tpot)].map(|(name, times)| {
         let median = format!("median {}", or_absent(times.p50, duration));
-        page::tile(name, &or_absent(times.p99, duration), "", &median)
+        Tile::new(name, or_absent(times.p99, duration), median)
     });
     let waiting = format!("{} waiting to start", count(now.waiting));
-    html! {
-        (page::tile("Attainment", &or_absent(now.attainment, percent), "", &target))
-        (page::tile("Goodput", &number(now.goodput), "requests/s", &throughput))
-        (ttft)
-        (tpot)
-        (page::tile("In flight now", &count(now.in_flight), "", &waiting))
+    Block::Tiles(vec![
+        attainment,
+        Tile::new("Goodput", number(now.goodput), throughput).unit("requests/s"),
+        ttft,
+        tpot,
+        Tile::new("In flight now", count(now.in_flight), waiting),
+    ])
+}
+
+/// Each upstream's forecast, and what the tap lacks for exact numbers.
+fn outlook(sources: &Sources<'_>) -> Markup {
+    let mut facts = Vec::new();
+    for (upstream, known) in sources.config.upstreams.iter().zip(sources.servers) {
+        let at = at_upstream(&upstream.name, sources);
+        let snapshot = sources.snapshot.upstreams.iter().find(|it| it.totals.name == upstream.name);
+        let Some(findings) = snapshot.filter(|it| it.totals.started > 0).map(|it| &it.findings)
+        else {
+            continue;
+        };
+        if let Some(forecast) = &findings.forecast {
+            let rates = Forecast { headroom: findings.headroom, ..Forecast::clone(forecast) };
+            let load = (findings.utilization).map(|share| {
+                format!(" The last minute's work is {} of the low end.", percent(share))
+            });
+            let (load, why) = (load.unwrap_or_default(), forecast.explanation());
+            let line = format!(
+                "The highest load that would still meet the targets{at}: {rates}.{load} {why}"
+            );
+            facts.push(("Forecast", line));
+        }
+        let health = sources.diagnosis.upstreams.iter().find(|it| it.name == upstream.name);
+        let gaps = health.into_iter().flat_map(|health| {
+            [
+                (Gap::ExactCounts, health.has_estimates),
+                (Gap::CachedCounts, health.lacks_cached_counts),
+            ]
+        });
+        let advice = Vec::from_iter(gaps.filter(|gap| gap.1).filter_map(|gap| known.advice(gap.0)));
+        if !advice.is_empty() {
+            let lead = if at.is_empty() { at } else { format!("{}: ", upstream.name) };
+            facts.push(("Token counts", lead + &advice.join(" ")));
+        }
     }
+    html! { @if !facts.is_empty() { (Block::Facts(facts)) } }
 }
 
 fn plots(history: &History, classes: &[&Class]) -> Markup {
@@ -210,7 +298,7 @@ fn plots(history: &History, classes: &[&Class]) -> Markup {
         x_reference: None,
         points,
         marks: Marks::Line,
-        size: Size { width: 330.0, height: 170.0 },
+        size: Size::SMALL,
     };
     let objective = |bound: fn(&Class) -> Option<Duration>| {
         common_value(classes, bound).map(|bound| ReferenceLine::objective(bound.as_secs_f64()))
@@ -246,6 +334,13 @@ fn common_value<T: PartialEq>(
     if classes.iter().all(|class| value(class) == first) { first } else { None }
 }
 
+fn whole_seconds(time: Duration) -> String {
+    match time.as_secs() {
+        seconds @ ..60 => format!("{seconds} s"),
+        seconds => duration(seconds as f64),
+    }
+}
+
 const RATES: [SeriesSpec<HistoryPoint>; 3] = [
     SeriesSpec::new("Offered", Colour::Offered, |point| Some(point.offered)),
     SeriesSpec::new("Throughput", Colour::Main, |point| Some(point.throughput)),
@@ -273,6 +368,8 @@ pub const SCRIPT: &str = include_str!("status/refresh.js");
 pub const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
                           connect-src 'self'; img-src data:; base-uri 'none'; \
                           form-action 'none'; frame-ancestors 'none'";
+const DRAINING: &str =
+    "The tap is shutting down. It refuses new connections, and waits for the open requests.";
 const RELOAD_FAILED: &str =
     "The last reload failed, so the earlier configuration still holds. The tap's log says why.";
 const UNRESPONSIVE: &str =

@@ -1,26 +1,32 @@
-// Replaces the page with a fresh copy every two seconds, and warns when the tap does not answer.
+// Brings the page up to date every two seconds, and warns when the tap does not answer.
 "use strict";
 
 const gone = document.getElementById("gone");
 const paused = document.getElementById("paused");
 let lastSeen = new Date();
 
+// Changes only what differs, so that the reader keeps their focus and their place in a table.
+function patch(stale, fresh) {
+  if (stale.isEqualNode(fresh)) return;
+  if (!stale.cloneNode().isEqualNode(fresh.cloneNode())) return stale.replaceWith(fresh);
+  const [old, now] = [stale, fresh].map((node) => [...node.childNodes]);
+  now.forEach((child, at) => (old[at] ? patch(old[at], child) : stale.append(child)));
+  old.slice(now.length).forEach((child) => child.remove());
+}
+
 async function refresh() {
   const response = await fetch(location.pathname, { signal: AbortSignal.timeout(5000) });
   const copy = new DOMParser().parseFromString(await response.text(), "text/html");
   const [stale, fresh] = [document, copy].map((page) => page.getElementById("live"));
   if (!fresh) throw new Error("something else answered");
-  lastSeen = new Date();
   if (!paused.hidden) return;
-  // The reader keeps their place in a table that is wider than the screen.
-  const offsets = [...stale.querySelectorAll(".table")].map((table) => table.scrollLeft);
-  stale.replaceWith(fresh);
-  fresh.querySelectorAll(".table").forEach((table, at) => (table.scrollLeft = offsets[at] ?? 0));
+  patch(stale, fresh);
+  lastSeen = new Date();
 }
 
 async function watch() {
   try {
-    if (!document.hidden && paused.hidden) {
+    if (!document.hidden) {
       await refresh();
       gone.hidden = true;
     }
@@ -34,7 +40,7 @@ async function watch() {
   setTimeout(watch, 2000);
 }
 
-// A fresh copy would take away the id that the reader is about to copy.
+// An update would take away the id that the reader is about to copy.
 document.addEventListener("selectionchange", () => (paused.hidden = getSelection().isCollapsed));
 
 setTimeout(watch, 2000);

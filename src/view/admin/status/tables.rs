@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use maud::{Markup, html};
 
-use crate::base::text::{self, ABSENT, clipped, count, duration, number, or_absent, percent};
+use crate::base::text::{self, ABSENT, ShortNames, count, duration, number, or_absent, percent};
 use crate::export::metrics::{Activity, OpenCounts, Period, Snapshot};
 use crate::meter::record::Phase;
 use crate::meter::slo::Class;
@@ -34,8 +34,10 @@ pub fn models(recent: &Period, snapshot: &Snapshot) -> Markup {
     models.truncate(MAX_MODELS);
     models.sort_by_key(|&(names, _)| names);
 
+    let names = ShortNames::new(models.iter().map(|((model, _), _)| *model), MAX_NAME);
+    let has_other = models.iter().any(|((model, _), _)| *model == "other");
     let rows = models.iter().map(|((model, upstream), (activity, open))| {
-        let model = clipped(model, MAX_NAME);
+        let model = names.of(model);
         let [ttft, tpot] = Percentiles::of(activity, &snapshot.layout);
         let in_flight = open.requests.values().sum();
         let silence = open.longest_silence.values().max().filter(|_| in_flight > 0);
@@ -59,6 +61,12 @@ pub fn models(recent: &Period, snapshot: &Snapshot) -> Markup {
     });
     html! {
         (table(&MODEL_COLUMNS, rows))
+        @if has_other {
+            p.note {
+                "“other” stands for the models that the server has not accepted a request for, and "
+                "for those beyond " code { "max_models" } "."
+            }
+        }
         @if total > MAX_MODELS {
             p.note {
                 "These are the busiest " (MAX_MODELS) " of " (count(total as u64))
@@ -119,4 +127,4 @@ const MODEL_COLUMNS: [&str; 11] = [
 ];
 const CLASS_COLUMNS: [&str; 6] = ["Class", "Attainment", "Target", "Objectives", "Good", "Missed"];
 const MAX_MODELS: usize = 30;
-const MAX_NAME: usize = 80;
+const MAX_NAME: usize = 60;

@@ -5,33 +5,25 @@ use std::collections::BTreeMap;
 
 use maud::{Markup, html};
 
-use super::row::Row;
-use crate::base::text::{ABSENT, clipped, count, number, percent};
+use crate::analysis::diagnosis::Culprit;
+use crate::base::text::{ShortNames, count, number, percent};
 use crate::config::LabelConfig;
 use crate::export::metrics::{Activity, Period};
+use crate::view::admin::diagnosis::Diagnosis;
 use crate::view::page::Printable;
 
 /// The recent activity of every tenant.
 pub struct Tenants<'a> {
     recent: &'a Period,
     labels: Vec<Label<'a>>,
-    /// The tenant that is marked wherever it appears. There is one only while a target is missed.
-    largest: Option<Largest<'a>>,
+    /// They are marked wherever they appear.
+    culprits: Vec<&'a Culprit>,
 }
 
 struct Label<'a> {
     name: &'a str,
     tenants: BTreeMap<&'a str, Activity>,
     total: Activity,
-}
-
-/// The tenant with the largest share of the input tokens or of the output tokens.
-struct Largest<'a> {
-    /// An index into the labels.
-    label: usize,
-    value: &'a str,
-    tokens: &'static Ranking,
-    share: f64,
 }
 
 /// One way to rank tenants.
@@ -43,7 +35,7 @@ struct Ranking {
 }
 
 impl<'a> Tenants<'a> {
-    pub fn new(recent: &'a Period, config: &'a LabelConfig, is_missed: bool) -> Self {
+    pub fn new(recent: &'a Period, config: &'a LabelConfig, diagnosis: &'a Diagnosis) -> Self {
         let mut labels = Vec::new();
         for (index, name) in config.names().enumerate() {
             let mut tenants = BTreeMap::<_, Activity>::new();
@@ -52,58 +44,18 @@ impl<'a> Tenants<'a> {
             }
             labels.push(Label { name, total: tenants.values().sum(), tenants });
         }
-        let largest = if is_missed { Largest::find(&labels) } else { None };
-        Self { recent, labels, largest }
+        let incidents = diagnosis.upstreams.iter().filter_map(|it| it.incident.as_ref());
+        Self { recent, labels, culprits: incidents.filter_map(|it| it.culprit.as_ref()).collect() }
     }
 
     pub fn label_names(&self) -> Vec<&str> {
         self.labels.iter().map(|label| label.name).collect()
     }
 
-    /// The values of a request's labels.
-    pub fn of(&self, row: &Row<'_>) -> Markup {
-        html! {
-            @for (index, label) in self.labels.iter().enumerate() {
-                @let value = row.labels.and_then(|labels| labels.get(label.name)?.as_deref());
-                @if index > 0 { ", " }
-                (self.name(index, value.unwrap_or(ABSENT)))
-            }
-        }
-    }
-
-    /// A card that names the largest tenant, and compares it with the others.
-    pub fn card(&self) -> Option<Markup> {
-        let Largest { label: index, value, tokens, share } = *self.largest.as_ref()?;
-        let Label { name, tenants, total } = &self.labels[index];
-        let own = &tenants[value];
-        let (own_tokens, all_tokens) = ((tokens.amount)(own), (tokens.amount)(total));
-        let each = |tokens: u64, requests: u64| count(tokens / requests.max(1));
-        let tokens = tokens.title.to_lowercase();
-        let requests = own.ended as f64 / total.ended.max(1) as f64;
-        Some(html! {
-            section {
-                h4 { "Which " (name) " brings the most load" }
-                p.headline { (self.name(index, value)) " has " (percent(share)) " of the " (tokens) }
-                @if own.ended > 0 && own.ended < total.ended {
-                    p {
-                        "Its requests average " strong { (each(own_tokens, own.ended)) " " (tokens) }
-                        ", against " (each(all_tokens - own_tokens, total.ended - own.ended))
-                        " for all the others."
-                    }
-                }
-                ol.shares {
-                    @for (what, share) in [("requests", requests), (&tokens, share)] {
-                        li { span { "Its share of the " (what) } small { (percent(share)) } (bar(share, true)) }
-                    }
-                }
-            }
-        })
-    }
-
     /// The four rankings of each label.
     pub fn rankings(&self) -> Markup {
         html! {
-            @for (index, label) in self.labels.iter().enumerate() {
+            @for label in &self.labels {
                 h3 {
                     "By " (label.name)
                     @if label.tenants.len() > MAX_RANKS {
@@ -111,14 +63,20 @@ impl<'a> Tenants<'a> {
                     }
                 }
                 div.rankings {
-                    @for ranking in [&INPUT, &OUTPUT, &CONCURRENCY, &MISSES] { (self.ranking(index, ranking)) }
+                    @for ranking in [&INPUT, &OUTPUT, &CONCURRENCY, &MISSES] { (self.ranking(label, ranking)) }
+                }
+                @if label.tenants.contains_key("unknown") {
+                    p.note { "“unknown” stands for the requests that have no " (label.name) "." }
+                }
+                @if label.tenants.contains_key("other") {
+                    p.note { (OTHER) }
                 }
             }
         }
     }
 
-    fn ranking(&self, index: usize, ranking: &Ranking) -> Markup {
-        let label = &self.labels[index];
+    fn ranking(&self, label: &Label<'_>, ranking: &Ranking) -> Markup {
+        let names = ShortNames::new(label.tenants.keys().copied(), MAX_NAME);
         let total = (ranking.amount)(&label.total);
         let ranks = label.top(ranking);
         html! {
@@ -128,11 +86,12 @@ impl<'a> Tenants<'a> {
                 ol.shares {
                     @for (value, amount) in ranks {
                         @let share = amount as f64 / total as f64;
+                        @let given = Some(value).filter(|&value| value != "unknown");
                         li {
-                            span { (self.name(index, value)) }
+                            span { (self.name(label.name, given, names.of(value))) }
                             span { ((ranking.show)(self.recent, amount)) }
                             small { (percent(share)) }
-                            (bar(share, self.is_largest(index, value)))
+                            (bar(share, self.is_culprit(label.name, given)))
                         }
                     }
                 }
@@ -140,15 +99,13 @@ impl<'a> Tenants<'a> {
         }
     }
 
-    fn name(&self, label: usize, value: &str) -> Markup {
-        let name = clipped(value, MAX_NAME);
-        html! {
-            @if self.is_largest(label, value) { mark { (Printable(&name)) } } @else { (Printable(&name)) }
-        }
+    /// Shows a label's value as `text`.
+    pub fn name(&self, label: &str, value: Option<&str>, text: &str) -> Markup {
+        html! { @if self.is_culprit(label, value) { mark { (Printable(text)) } } @else { (Printable(text)) } }
     }
 
-    fn is_largest(&self, label: usize, value: &str) -> bool {
-        self.largest.as_ref().is_some_and(|it| (it.label, it.value) == (label, value))
+    fn is_culprit(&self, label: &str, value: Option<&str>) -> bool {
+        self.culprits.iter().any(|it| it.label == label && it.value.as_deref() == value)
     }
 }
 
@@ -161,25 +118,6 @@ impl<'a> Label<'a> {
         ranks.sort_by_key(|&(_, amount)| Reverse(amount));
         ranks.truncate(MAX_RANKS);
         ranks
-    }
-}
-
-impl<'a> Largest<'a> {
-    fn find(labels: &[Label<'a>]) -> Option<Self> {
-        let mut largest: Option<Self> = None;
-        // A label with one value tells no tenants apart.
-        for (index, label) in labels.iter().enumerate().filter(|(_, it)| it.tenants.len() > 1) {
-            for tokens in [&INPUT, &OUTPUT] {
-                let Some(&(value, amount)) = label.top(tokens).first() else { continue };
-                let share = amount as f64 / (tokens.amount)(&label.total) as f64;
-                // These two values stand for many tenants.
-                let is_one = !matches!(value, "unknown" | "other");
-                if is_one && largest.as_ref().is_none_or(|largest| share > largest.share) {
-                    largest = Some(Self { label: index, value, tokens, share });
-                }
-            }
-        }
-        largest
     }
 }
 
@@ -216,5 +154,7 @@ static MISSES: Ranking = Ranking {
     show: |_, misses| count(misses),
 };
 
+const OTHER: &str = "“other” stands for the values that the server has not accepted a request from, \
+                     and for those beyond max_header_sets. The request log has each by name.";
 const MAX_RANKS: usize = 5;
 const MAX_NAME: usize = 48;

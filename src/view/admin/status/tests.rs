@@ -3,16 +3,19 @@ use std::time::Instant;
 use serde_json::{Value, json};
 
 use super::*;
+use crate::analysis::diagnosis::{Cause, Culprit};
 use crate::export::metrics::{Metrics, OpenRequests, RequestLabels};
 use crate::meter::record::{Operation, Phase, Progress, Seconds, Verdict};
 use crate::proxy::observe::OpenRequest;
 use crate::view::admin::history::INTERVAL;
 
-/// A fixture holds metrics and their history, on a clock that moves only when it is advanced.
+/// Metrics and their history, on a clock that moves only when it is advanced.
 struct Fixture {
     config: Config,
     metrics: Arc<Metrics>,
     history: History,
+    diagnosis: Diagnosis,
+    unrouted: u64,
     open: Listing,
     misses: Vec<Arc<Record>>,
     now: Instant,
@@ -24,6 +27,8 @@ impl Fixture {
         let now = Instant::now();
         Self {
             metrics: Metrics::new(&config, now),
+            diagnosis: Diagnosis::healthy(&config),
+            unrouted: 0,
             config,
             history: History::default(),
             open: Listing::default(),
@@ -76,7 +81,7 @@ impl Fixture {
     fn advance(&mut self, samples: usize) {
         for _ in 0..samples {
             self.now += INTERVAL;
-            self.history.sample(&self.metrics.snapshot(self.now));
+            self.history.sample(&self.metrics.snapshot(self.now), self.unrouted);
         }
     }
 
@@ -85,6 +90,9 @@ impl Fixture {
             snapshot: &self.metrics.snapshot(self.now),
             history: &self.history,
             config: &self.config,
+            diagnosis: &self.diagnosis,
+            servers: &[Arc::default()],
+            is_draining: false,
             open: &self.open,
             misses: &self.misses,
             now: "2026-01-01T00:00:02Z".parse().unwrap(),
@@ -217,90 +225,112 @@ fn of_very_many_models_the_busiest_are_shown() {
 }
 
 #[test]
-fn an_overload_names_the_queue_and_the_tenant_with_the_long_prompts() {
+fn an_incident_leads_the_page_and_marks_its_culprit() {
     let mut fixture = Fixture::new(TENANTS);
     fixture.serve_for("big", json!({"input_tokens": 9_700, "output_tokens": 20}));
     for ttft in [1.0, 9.0, 2.0] {
         let fields = json!({
             "verdict": "slow_start", "ttft_seconds": ttft, "queue_seconds": ttft - 0.1,
             "prefill_seconds": 0.05, "input_tokens": 100, "output_tokens": 20,
-            "in_flight_at_start": 40, "waiting_at_start": 24, "request_id": "r1",
+            "in_flight_at_start": 40, "waiting_at_start": 24, "request_id": "r1", "status": 200,
         });
         fixture.serve_for("small", fields);
     }
     fixture.advance(1);
+    assert!(!fixture.page().contains("<mark>"));
+    fixture.diagnosis.upstreams[0].incident = Some(Incident {
+        from: "2025-12-31T23:59:50Z".parse().unwrap(),
+        until: Timestamp::MAX,
+        classes: ["default".into()].into(),
+        misses: 3,
+        cause: Cause::LongerPrompts,
+        culprit: Some(Culprit { label: "tenant".into(), value: Some("big".into()) }),
+        explanation: "It was <big>.".into(),
+    });
     fixture.says(
-        "They wait in the server's queue slow_start is the verdict of 100% of the misses. \
-         A typical recent one: TTFT 2.00 s against a limit of 500 ms, with a prompt of 100 \
-         tokens and 24 waiting ahead of it. queue 1.90 s prefill 50.0 ms limit 500 ms",
+        "Incident, for 12 s: 3 requests missed, in default Longer prompts It was &lt;big&gt;.",
     );
-    fixture.says(
-        "big has 97.0% of the input tokens Its requests average 9,700 input tokens , against 100 \
-         for all the others. Its share of the requests 25.0%",
-    );
+    fixture.shows("<mark>big</mark>");
     fixture.says("Input tokens a second big 4,850 97.0% small 150 3.0%");
     fixture.says("Output tokens a second small 30.0 75.0% big 10.0 25.0%");
     fixture.says("Concurrency mean open requests small 1.50 75.0% big 0.500 25.0%");
     fixture.says("Misses requests small 3 100% Recent misses");
-    fixture.says("small TTFT 2.00 s 500 ms 1.90 s 50.0 ms 1 s ago 100 tokens 40 (24 waiting) m r1");
+    fixture.says(
+        "small TTFT 2.00 s 500 ms 200 1.90 s 50.0 ms 1 s ago 100 tokens 40 (24 waiting) m r1",
+    );
 }
 
 #[test]
 fn each_kind_of_miss_shows_its_measure_beside_its_limit() {
-    for (fields, headline, cells) in [
+    for (fields, cells) in [
         (
             json!({"verdict": "slow_start", "ttft_seconds": 4, "prefill_seconds": 3.9, "input_tokens": 2_000,
                    "objectives_seconds": {"ttft": 1, "ttft_per_1k_input_tokens": 1}}),
-            "Their prefill takes too long",
-            "TTFT 4.00 s 3.00 s - 3.90 s",
+            "TTFT 4.00 s 3.00 s - - 3.90 s",
         ),
         (
             json!({"verdict": "stalled", "ttft_seconds": 0.1, "max_gap_seconds": 12}),
-            "Streams fall silent",
             "gap 12.0 s 10.0 s",
         ),
         (
             json!({"verdict": "slow_tokens", "ttft_seconds": 0.1, "tpot_seconds": 0.04}),
-            "Tokens come too slowly",
             "TPOT 40.0 ms 30.0 ms",
         ),
         (
             json!({"verdict": "slow_total", "objectives_seconds": {"e2e": 0.9}}),
-            "Answers take too long",
             "duration 1.00 s 900 ms",
         ),
-        (
-            json!({"verdict": "slow_total", "output_tokens": 11}),
-            "too long",
-            "duration 1.00 s 800 ms",
-        ),
+        (json!({"verdict": "slow_total", "output_tokens": 11}), "duration 1.00 s 800 ms"),
         (
             json!({"verdict": "slow_total", "outcome": "abandoned", "elapsed_seconds": 11}),
-            "too long",
             "duration 11.0 s 10.5 s",
         ),
         (
-            json!({"verdict": "failed", "outcome": "rejected", "error": "http_429", "request_bytes": 2_048}),
-            "They fail",
-            "rejected (http_429) - - - 1 s ago 2.00 KiB",
+            json!({"verdict": "failed", "outcome": "rejected", "error": "http_429", "status": 429, "request_bytes": 2_048}),
+            "rejected (http_429) - 429 - - 1 s ago 2.00 KiB 0 (0 waiting) m 2026-01-01T00:00:00.000000Z",
         ),
     ] {
         let mut fixture = Fixture::new(TENANTS);
         fixture.serve_for("a", fields);
         fixture.advance(1);
-        fixture.says(headline);
         fixture.says(&format!("Request a {cells}"));
     }
 }
 
 #[test]
-fn no_tenant_is_singled_out_while_the_target_holds() {
+fn the_misses_of_a_class_that_was_renamed_meet_no_target() {
+    let fixture = Fixture::new("");
+    fixture.serve("m", "default", Verdict::Good, 0.1);
+    fixture.serve("m", "gone", Verdict::SlowStart, 9.0);
+    fixture.says("50.0% with a class that a reload removed");
+    assert!(!fixture.page().contains(r#"class="met""#));
+}
+
+#[test]
+fn requests_that_are_never_judged_are_told() {
     let mut fixture = Fixture::new(TENANTS);
-    fixture.serve_for("big", json!({"input_tokens": 9_000}));
-    fixture.serve_for("small", json!({"input_tokens": 1_000}));
+    fixture.serve_for("a", json!({"outcome": "client_error", "verdict": "excluded"}));
+    fixture.diagnosis.upstreams[0].refusal = Some(401);
+    fixture.unrouted = 7;
     fixture.advance(1);
-    fixture.says("big 4,500 90.0%");
-    assert!(!fixture.page().contains("<mark>") && !fixture.page().contains("Why requests miss"));
+    fixture.says("1 of 1 request ended as the client's error, the latest with status 401");
+    fixture.says("7 requests matched no upstream");
+    fixture.advance(31);
+    assert!(!fixture.page().contains(r#"<p class="warnings">"#));
+}
+
+#[test]
+fn the_forecast_and_the_flag_for_exact_counts_stand_above_the_plots() {
+    let mut fixture = Fixture::new("");
+    fixture.serve("m", "default", Verdict::Good, 0.1);
+    fixture
+        .metrics
+        .set_forecast(&"a".into(), Some(Forecast { low: Some(4.0), ..Forecast::default() }));
+    fixture.metrics.set_headroom("a", Some(2.0));
+    fixture.says("meet the targets: 4.00 or more requests/s for one replica, at least 2.00 times");
+    assert!(!fixture.page().contains("--tokenizer"));
+    fixture.diagnosis.upstreams[0].has_estimates = true;
+    fixture.shows("--tokenizer");
 }
 
 #[test]
