@@ -16,6 +16,7 @@ pub use splits::{Band, Group, Groups, Share};
 pub use suggestion::SuggestedObjectives;
 
 use super::capacity::{Capacity, Load, LoadCurve, NoCapacity, Period};
+use super::diagnosis::{self, Cause, Incident, Names};
 use super::forecast::{
     self, CurvePoint, Forecast, Goal, MAX_REQUESTS, ReplicaLimits, Request, Unknown, WhatIf,
 };
@@ -62,6 +63,7 @@ pub struct UpstreamReport {
     pub verdicts_changed: Option<u64>,
     #[serde(flatten)]
     pub statistics: Statistics,
+    pub incidents: Vec<Incident>,
     pub capacity: Option<Capacity>,
     pub no_capacity: Option<NoCapacity>,
     /// The judged requests that the capacity and the load curve leave out.
@@ -104,6 +106,14 @@ impl UpstreamReport {
         let classes = ClassReport::all(rows, &log.classes, &upstream.promised);
         let target = ClassReport::mean_target(&classes);
         let obstacle = Obstacle::find(rows, target);
+        let incidents = incidents(log, rows);
+        let suggested_objectives = target.and_then(|it| suggestion(rows, &incidents, it));
+        // The cause of any other incident may lie in the traffic that is not seen.
+        let told = |incident: Incident| match incident.cause {
+            Cause::Down | Cause::Errors | Cause::ClientErrors => incident,
+            _ if is_partial => incident.without_cause(),
+            _ => incident,
+        };
         let load = Load::new(&instances);
         let (mut capacity, mut load_curve) = load.measure(target, &log.classes);
         let forecast = match not_one_server(subject) {
@@ -149,13 +159,14 @@ impl UpstreamReport {
             verdicts_changed: was_judged_again
                 .then(|| rows.iter().filter(|row| row.is_verdict_changed()).count() as u64),
             statistics,
+            incidents: incidents.into_iter().map(told).collect(),
             capacity,
             no_capacity,
             not_counted_as_load: load.left_out,
             forecast_curve: forecast.curve.clone(),
             forecast: ForecastReport::new(forecast, obstacle, &questions.what_if),
             sizing,
-            suggested_objectives: target.and_then(|it| SuggestedObjectives::find(rows.iter(), it)),
+            suggested_objectives,
             by_input_tokens: Band::by_input_tokens(rows),
             // The count of the requests in flight takes in those of others.
             by_in_flight: if is_partial { Vec::new() } else { Band::by_in_flight(rows) },
@@ -166,6 +177,25 @@ impl UpstreamReport {
             obstacle,
         })
     }
+}
+
+fn incidents(log: &Log, rows: &[Row]) -> Vec<Incident> {
+    let mut by_arrival = Vec::from_iter(rows);
+    by_arrival.sort_by_key(|row| row.arrival);
+    let classes: Vec<_> = log.classes.iter().map(|class| (&*class.name, class.target)).collect();
+    let (instances, profiles) = (log.instances.values(), log.profiles.values());
+    diagnosis::incidents(&by_arrival, Names { classes: &classes, instances, profiles })
+}
+
+/// No objective is loosened to cover an outage.
+fn suggestion(rows: &[Row], incidents: &[Incident], target: f64) -> Option<SuggestedObjectives> {
+    let outages: Vec<_> = incidents.iter().filter(|it| it.cause.is_outage()).collect();
+    let is_spared = |row: &&Row| {
+        let next = outages.partition_point(|outage| row.arrival > outage.until.into());
+        !outages.get(next).is_some_and(|outage| outage.overlaps(row))
+    };
+    let spared: Vec<_> = rows.iter().filter(is_spared).collect();
+    SuggestedObjectives::find(spared.iter().copied(), target)
 }
 
 /// Why the requests are not the whole load of one kind of server, if they are not.

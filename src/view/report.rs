@@ -56,7 +56,8 @@ impl<'a> Report<'a> {
         let records = plural(self.input.records, "record");
         let mut subject = format!("{records} from {files}{}", filter(self.filter));
         if self.input.unreadable_lines > 0 {
-            subject += &format!("; {} skipped", plural(self.input.unreadable_lines, "unreadable line"));
+            subject +=
+                &format!("; {} skipped", plural(self.input.unreadable_lines, "unreadable line"));
         }
         subject
     }
@@ -64,7 +65,11 @@ impl<'a> Report<'a> {
 
 /// The conditions of `--where`, as a clause.
 pub(super) fn filter(conditions: &[String]) -> String {
-    if conditions.is_empty() { String::new() } else { format!(", where {}", conditions.join(" and ")) }
+    if conditions.is_empty() {
+        String::new()
+    } else {
+        format!(", where {}", conditions.join(" and "))
+    }
 }
 
 fn article(upstream: &UpstreamReport, by: Option<&str>, rows: &[Row]) -> Article {
@@ -75,7 +80,10 @@ fn article(upstream: &UpstreamReport, by: Option<&str>, rows: &[Row]) -> Article
     let over_time = (upstream.timeline.len() > 1).then(|| plots(plots::over_time(upstream)));
     let requests = tables::requests(&upstream.statistics).into_iter();
 
-    let mut sections = vec![Section::new("", summary)];
+    let mut sections = vec![
+        Section::new("", summary),
+        Section::new("Incidents", answers::incidents(&upstream.incidents)),
+    ];
     sections.extend(by.map(|by| Section::new(format!("By {by}"), tables::groups(by, upstream))));
     sections.extend([
         Section::new("Sizing and cost", answers::sizing(upstream)),
@@ -125,7 +133,8 @@ fn tiles(upstream: &UpstreamReport) -> Block {
         _ if has_missed => ("a class is below its target".into(), Tone::Below),
         _ => ("each class meets its target".into(), Tone::Met),
     };
-    let throughput = format!("of a throughput of {}", number(statistics.throughput.requests_per_second));
+    let throughput =
+        format!("of a throughput of {}", number(statistics.throughput.requests_per_second));
     let latency = |name, quantity, summary: Summary| {
         let median = format!("median {}", figure(quantity, summary.p50));
         Tile::new(name, figure(quantity, summary.p99), median)

@@ -185,3 +185,19 @@ fn more_traffic_is_advised_only_where_it_would_help() {
     assert_eq!(advice(json!({"operation": "embedding"})), [false, true]);
     assert_eq!(advice(json!({"outcome": "unreachable", "verdict": "failed"})), [false, false]);
 }
+
+#[test]
+fn an_outage_is_an_incident_in_every_format_and_loosens_no_objective() {
+    let suggested = |down| {
+        let log = log(&Server { down, ..Server::new(67, 0.0302) }.serve(&[(300.0, 8.0)], 1), "a");
+        (upstream(&[], &log), log)
+    };
+    let (found, log) = suggested(200.0..260.0);
+    let [incident] = &found["incidents"].as_array().unwrap()[..] else { panic!("{found}") };
+    assert_eq!(incident["cause"], "down");
+    assert_eq!(found["suggested_objectives"], suggested(0.0..0.0).0["suggested_objectives"]);
+    for format in ["--format=text", "--format=html"] {
+        let words = printed(&["-", format], &log).split_whitespace().collect::<Vec<_>>().join(" ");
+        assert!(words.contains(incident["explanation"].as_str().unwrap()), "{words}");
+    }
+}

@@ -1,7 +1,12 @@
 //! The report's sentences, which answer what its reader came to ask.
 
+use std::cmp::Reverse;
+
+use jiff::Timestamp;
+
 use super::tables::{counts_in_words, figure, objectives, rates_row, rates_table};
 use crate::analysis::capacity::{Capacity, CapacityBound, LoadCurve, NoCapacity};
+use crate::analysis::diagnosis::Incident;
 use crate::analysis::report::{
     Basis, Demand, Engine, Interval, Obstacle, Sizing, SuggestedObjectives, UpstreamReport,
 };
@@ -12,8 +17,6 @@ use crate::view::page::Block;
 /// One line on how many requests an upstream had, and when.
 pub fn extent(upstream: &UpstreamReport) -> String {
     let Interval { from, until, seconds } = upstream.interval;
-    let [from, until] = [from, until].map(|time| time.strftime("%F %T").to_string());
-    let until = from.get(..11).and_then(|day| until.strip_prefix(day)).unwrap_or(&until);
     let instances = match upstream.instances {
         1 => String::new(),
         all => {
@@ -21,7 +24,40 @@ pub fn extent(upstream: &UpstreamReport) -> String {
         }
     };
     let requests = plural(upstream.statistics.requests, "request");
-    format!("{requests} in {}, from {from} to {until} UTC{instances}", duration(seconds))
+    format!("{requests} in {}, from {}{instances}", duration(seconds), times(from, until))
+}
+
+/// As in `2026-01-05 14:30:00 to 14:45:10 UTC`.
+fn times(from: Timestamp, until: Timestamp) -> String {
+    let [from, until] = [from, until].map(|time| time.strftime("%F %T").to_string());
+    let until = from.get(..11).and_then(|day| until.strip_prefix(day)).unwrap_or(&until);
+    format!("{from} to {until} UTC")
+}
+
+/// The incidents with the most misses, oldest first.
+pub fn incidents(all: &[Incident]) -> Vec<Block> {
+    let mut shown = Vec::from_iter(all);
+    shown.sort_by_key(|incident| Reverse(incident.misses));
+    shown.truncate(MAX_INCIDENTS);
+    shown.sort_by_key(|incident| incident.from);
+    let describe =
+        |Incident { from, until, classes, misses, cause, explanation, .. }: &Incident| {
+            let mut when = times(*from, *until);
+            if !classes.is_empty() {
+                let classes = Vec::from_iter(classes.iter().map(String::as_str)).join(", ");
+                when += &format!(", with {} in {classes}", plural(*misses, "miss"));
+            }
+            Block::Facts(vec![
+                ("When", when),
+                ("Cause", format!("{}. {explanation}", cause.headline())),
+                ("What to do", cause.advice().into()),
+            ])
+        };
+    let more = (all.len() > shown.len()).then(|| {
+        let more = plural((all.len() - shown.len()) as u64, "smaller incident");
+        Block::Note(format!("--format json also has {more}."))
+    });
+    shown.into_iter().map(describe).chain(more).collect()
 }
 
 pub fn outdated(upstream: &UpstreamReport) -> Option<Block> {
@@ -47,7 +83,8 @@ pub fn first_lines(upstream: &UpstreamReport) -> Block {
         ("Could promise", suggestion(upstream)),
     ];
     let answers = answers.into_iter().filter_map(|(name, answer)| Some((name, answer?)));
-    let engines = upstream.engines.iter().take(MAX_NAMED).map(|it| ("Engine", engine(it, upstream)));
+    let engines =
+        upstream.engines.iter().take(MAX_NAMED).map(|it| ("Engine", engine(it, upstream)));
     Block::Facts(answers.chain(engines).collect())
 }
 
@@ -145,7 +182,9 @@ fn suggestion(upstream: &UpstreamReport) -> Option<String> {
     let allowed_misses = upstream.statistics.requests as f64 * (1.0 - upstream.target?);
     let caveat = if allowed_misses < 1.0 { ", but it is too little to rely on" } else { "" };
     let target = text::target(upstream.target?);
-    Some(format!("--slo-ttft {ttft} --slo-tpot {tpot}, which {target} of this traffic met{caveat}"))
+    let has_outage = upstream.incidents.iter().any(|incident| incident.cause.is_outage());
+    let traffic = if has_outage { "the traffic outside outages" } else { "this traffic" };
+    Some(format!("--slo-ttft {ttft} --slo-tpot {tpot}, which {target} of {traffic} met{caveat}"))
 }
 
 fn engine(engine: &Engine, upstream: &UpstreamReport) -> String {
@@ -166,7 +205,10 @@ pub fn sizing(upstream: &UpstreamReport) -> Vec<Block> {
     let mut facts = Vec::new();
     if let Some(cost) = cost {
         let price = amount(cost.per_replica_hour);
-        facts.push(("A replica", format!("costs {price} an hour, and all costs are in that currency")));
+        facts.push((
+            "A replica",
+            format!("costs {price} an hour, and all costs are in that currency"),
+        ));
         if let Some(all) = cost.per_million_output_tokens {
             let good = or_absent(cost.per_million_good_output_tokens, number);
             let costs = format!("cost {} as logged, and 1M good ones {good}", number(all));
@@ -194,7 +236,9 @@ pub fn sizing(upstream: &UpstreamReport) -> Vec<Block> {
 pub fn capacity(upstream: &UpstreamReport) -> Vec<Block> {
     let found = upstream.capacity.iter().map(|it| found_capacity(it, upstream.not_counted_as_load));
     let reason = upstream.no_capacity.iter().map(|it| no_capacity(it, upstream.obstacle));
-    found.chain(reason.map(|why| Block::Note(format!("This log cannot tell a capacity. {why}")))).collect()
+    found
+        .chain(reason.map(|why| Block::Note(format!("This log cannot tell a capacity. {why}"))))
+        .collect()
 }
 
 fn found_capacity(capacity: &Capacity, left_out: u64) -> Block {
@@ -217,7 +261,8 @@ fn found_capacity(capacity: &Capacity, left_out: u64) -> Block {
         number(capacity.rates.input_tokens_per_second),
         number(capacity.rates.output_tokens_per_second)
     );
-    let [requests, stretches] = [plural(capacity.requests, "request"), plural(capacity.stretches, "stretch")];
+    let [requests, stretches] =
+        [plural(capacity.requests, "request"), plural(capacity.stretches, "stretch")];
     let mut facts = vec![
         (if capacity.outdated { "One replica held" } else { "One replica holds" }, holds),
         ("Its limit is", bound),
@@ -300,7 +345,9 @@ pub fn curve_method(curve: &LoadCurve) -> String {
     );
     match curve.rough {
         _ if curve.levels.is_empty() => String::new(),
-        true => format!("Rough: requests a second, from {stretches}, too short to show that a load holds."),
+        true => format!(
+            "Rough: requests a second, from {stretches}, too short to show that a load holds."
+        ),
         false => format!("Requests a second on one replica, from {stretches}."),
     }
 }
@@ -316,3 +363,4 @@ fn clause(figure: Option<f64>, words: impl Fn(String) -> String) -> String {
 
 /// One line names at most this many engines, models or classes.
 const MAX_NAMED: usize = 5;
+const MAX_INCIDENTS: usize = 10;
