@@ -50,7 +50,7 @@ impl Sinks {
     /// `arrival` is the record's time on a clock that nobody can set.
     pub fn publish(&self, record: Record, arrival: Instant, span: Option<SpanOrigin>) {
         self.estimates.check(&record);
-        self.forecaster.add(&record);
+        self.forecaster.add_at(&record, arrival);
         self.recent.add(&record, arrival);
         // Most records go no further than the log, which allocates only if it is on.
         if !record.verdict.is_miss() && span.is_none() {
