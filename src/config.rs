@@ -272,8 +272,6 @@ impl Config {
 
 /// What the commands that read logs take from the file and the flags.
 pub struct ReportConfig {
-    /// The classes to judge the requests by again. It is `None` if no objectives were given.
-    pub classes: Option<Classes>,
     /// The classes that the file states. If `default` is among them, the flags are applied to it.
     pub defined: Vec<Class>,
     pub upstreams: Vec<Upstream>,
@@ -294,7 +292,6 @@ impl ReportConfig {
         let classes = classes::read_all(file.slo, slo, None, document, &mut warnings)?;
         Ok(Self {
             defined: classes.iter().take(stated).map(|class| Class::clone(class)).collect(),
-            classes: (path.is_some() || !slo.is_empty()).then_some(classes),
             upstreams: upstreams.collect::<Result<_, _>>()?,
             warnings: warnings.iter().map(Error::to_string).collect(),
         })

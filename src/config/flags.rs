@@ -103,10 +103,6 @@ impl SloFlags {
             ..objectives
         }
     }
-
-    pub fn is_empty(&self) -> bool {
-        matches!(self, Self { slo_preset: None, slo_ttft: None, slo_tpot: None, slo_target: None })
-    }
 }
 
 /// The limits of one replica, for the proxy and the report.

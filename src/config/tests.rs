@@ -585,8 +585,8 @@ fn a_report_takes_classes_that_name_labels_and_upstreams_which_its_file_lacks() 
                  match = { label.user = ['a'], upstream = ['b'], stream = true, min_body_size = '1kB' }";
     fs::write(&file, class).unwrap();
     let config = ReportConfig::load(Some(file.path()), &SloFlags::default()).unwrap();
-    let classes = config.classes.unwrap();
-    assert_eq!(classes.named("s").unwrap().objectives.ttft, ms(1000));
+    let [class] = &config.defined[..] else { panic!("{:?}", config.defined) };
+    assert_eq!((&*class.name, class.objectives.ttft), ("s", ms(1000)));
 }
 
 #[test]

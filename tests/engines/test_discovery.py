@@ -17,7 +17,7 @@ INPUT_TOKENS = {"vllm": "vllm:prompt_tokens_total", "sglang": "sglang:prompt_tok
 PROMPTS = [
     "Hi",
     "Tell me a long story. " * 30,
-    "¿Qué tal? 你好，世界 🙂",
+    "¿Qué tal? 你好世界 🙂",
     'def f():\n\treturn "  "\n',
 ]
 
@@ -46,7 +46,8 @@ def test_input_counts_are_exact_without_usage(plain: Engine, lone_tap: Tap, api:
     for count, prompt in enumerate(PROMPTS, 1):
         before = served()
         events = Call(lone_tap.url, api, prompt).events()
-        assert events and not any(event.get("usage") for event in events)
+        assert events
+        assert not any(event.get("usage") for event in events)
         record = lone_tap.records(count)[-1]
         lone_tap.servers.wait_for("the server to count", lambda at=before: served() > at)
         assert record["input_tokens_source"] == record["output_tokens_source"] == "tokenizer"
@@ -69,4 +70,5 @@ def test_the_probe_finds_the_tokenizer(plain: Engine) -> None:
         [TOKENTAP, "check", "--upstream", plain.url, "--probe"], text=True
     )
     assert f"{installed('standin')} (with its chat template)" in found
-    assert "--tokenizer" not in found and "--kv-tokens" not in found
+    assert "--tokenizer" not in found
+    assert "--kv-tokens" not in found

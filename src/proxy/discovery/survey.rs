@@ -477,7 +477,7 @@ mod tests {
         }
     }
 
-    /// These answers follow the servers' source.
+    /// The answers follow the servers' source.
     #[tokio::test]
     async fn tgi_and_tensorrt_llm_are_known() {
         let owned_by = |owner| {
