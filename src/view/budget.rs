@@ -145,14 +145,18 @@ impl<'a> Line<'a> {
 /// It names no file, since it may be sent to a customer.
 pub fn document(budget: &Budget) -> Document<'_> {
     let statement = &budget.statement;
-    let scope = budget.filter.join(", ");
+    let scope = match budget.filter.join(", ") {
+        scope if scope.is_empty() => scope,
+        scope => format!(" for {scope}"),
+    };
     let interval = [statement.interval.start, statement.interval.end];
     let [from, until] = interval.map(|time| local(time, &statement.zone));
-    let subject = format!("From {from} until {until}, {}", zone_name(&statement.zone));
-    let accounts = statement.accounts.iter().map(|account| article(account, budget));
+    let subject = format!("Requests{scope} from {from} until {until} ({})", zone_name(&statement.zone));
+    let shown = Shown::unless(&statement.accounts, "default", "default");
+    let accounts = statement.accounts.iter().map(move |account| article(account, budget, shown));
     Document {
-        title: "Service level report".into(),
-        subject: if scope.is_empty() { subject } else { format!("{subject}, for {scope}") },
+        title: format!("Service level report{scope}"),
+        subject,
         warnings: &budget.warnings,
         articles: Box::new(overview(budget).into_iter().chain(accounts)),
     }
@@ -172,12 +176,11 @@ pub fn exceptions(budget: &Budget) -> impl Iterator<Item = String> {
 /// Sets several accounts side by side, the worst first.
 fn overview(budget: &Budget) -> Option<Article> {
     let mut accounts: Vec<_> = budget.statement.accounts.iter().collect();
-    if accounts.len() < 2 {
-        return None;
-    }
+    let [first, _, ..] = accounts[..] else { return None };
+    let varying = Shown::unless(&budget.statement.accounts, &first.upstream, &first.class);
     let used = |account: &Account| account.whole.used().unwrap_or(-1.0);
     accounts.sort_by(|a, b| used(b).total_cmp(&used(a)));
-    let titles: Vec<_> = accounts.iter().map(|account| title(account, budget)).collect();
+    let titles: Vec<_> = accounts.iter().map(|it| title(it, budget, varying)).collect();
     let short = ShortNames::new(titles.iter().map(String::as_str), 44);
     let rows = accounts.iter().zip(&titles).map(|(account, title)| {
         [short.of(title).into()].into_iter().chain(figures(&account.whole)).collect()
@@ -188,39 +191,49 @@ fn overview(budget: &Budget) -> Option<Article> {
         Block::Note(format!("Targets missed: {} of {all}.", text::count(missed))),
         Block::table(["Budget"].into_iter().chain(FIGURES), rows),
     ];
-    let blocks = blocks.into_iter().chain(left_out(budget));
+    let blocks = blocks.into_iter().chain([Block::Facts(left_out(budget).collect())]);
     Some(Article { title: "Overview".into(), sections: vec![Section::new("", blocks)] })
 }
 
-fn left_out(budget: &Budget) -> impl Iterator<Item = Block> {
-    exceptions(budget).map(|exception| Block::Note(format!("Left out: {exception}.")))
+fn left_out(budget: &Budget) -> impl Iterator<Item = (&'static str, String)> {
+    exceptions(budget).map(|exception| ("Left out", exception))
 }
 
-/// A default name says nothing, so it is left out.
-fn title(account: &Account, budget: &Budget) -> String {
-    let key = budget.by.as_deref().filter(|key| !["upstream", "slo"].contains(key));
-    let group = key.map(|key| account.group.clone().unwrap_or_else(|| format!("(no {key})")));
-    let names = [("upstream", &account.upstream), ("class", &account.class)].into_iter();
-    let names = names.filter(|(_, name)| *name != "default");
-    let parts: Vec<_> =
-        group.into_iter().chain(names.map(|(kind, name)| format!("{kind} {name}"))).collect();
-    match &parts[..] {
-        [] if budget.statement.accounts.len() == 1 => "All requests".into(),
-        [] => "class default".into(),
-        _ => parts.join(", "),
+/// Which of an account's names a title shows.
+#[derive(Clone, Copy)]
+struct Shown {
+    upstream: bool,
+    class: bool,
+}
+
+impl Shown {
+    /// Shows a name if it differs from the given one in any account.
+    fn unless(accounts: &[Account], upstream: &str, class: &str) -> Self {
+        Self {
+            upstream: accounts.iter().any(|account| account.upstream != upstream),
+            class: accounts.iter().any(|account| account.class != class),
+        }
     }
 }
 
-fn article(account: &Account, budget: &Budget) -> Article {
+fn title(account: &Account, budget: &Budget, shown: Shown) -> String {
+    let key = budget.by.as_deref().filter(|key| !["upstream", "slo"].contains(key));
+    let group = key.map(|key| account.group.clone().unwrap_or_else(|| format!("(no {key})")));
+    let upstream = shown.upstream.then(|| format!("upstream {}", account.upstream));
+    let class = shown.class.then(|| format!("class {}", account.class));
+    let parts: Vec<_> = [group, upstream, class].into_iter().flatten().collect();
+    if parts.is_empty() { "All requests".into() } else { parts.join(", ") }
+}
+
+fn article(account: &Account, budget: &Budget, shown: Shown) -> Article {
     let whole = &account.whole;
     let mut facts = vec![("Result", result(whole))];
     facts.extend(account.terms.iter().enumerate().map(|(index, (since, terms))| match index {
         0 => ("Promised", promise(terms)),
         _ => ("Changed", format!("From {since}: {}", promise(terms))),
     }));
-    let misses = misses(whole).map(|(verdict, count)| {
-        format!("{} {}", text::count(count), meaning(verdict))
-    });
+    let misses = misses(whole)
+        .map(|(verdict, count)| format!("{} {}", text::count(count), meaning(verdict)));
     facts.push(("Misses", misses.collect::<Vec<_>>().join("; ")));
     if let excluded @ 1.. = whole.of(Verdict::Excluded) {
         let requests = text::plural(excluded, "request");
@@ -228,30 +241,30 @@ fn article(account: &Account, budget: &Budget) -> Article {
         facts.push(("Not judged", format!("{requests}, {why}")));
     }
     facts.retain(|(_, fact)| !fact.is_empty());
-
-    let mut summary = vec![Block::Tiles(tiles(whole)), Block::Facts(facts)];
     // With several accounts, the overview has said so.
     if budget.statement.accounts.len() == 1 {
-        summary.extend(left_out(budget));
+        facts.extend(left_out(budget));
     }
-    summary.push(Block::Plots(String::new(), plots(account).into_iter().flatten().collect()));
+
+    let plots = Block::Plots(String::new(), plots(account).into_iter().flatten().collect());
+    let summary = [Block::Tiles(tiles(whole)), Block::Facts(facts), plots];
     let note = "A day's budget comes from that day's requests. \"Left\" is what remained of the \
                 whole interval's budget at the end of the day.";
     let days = [Block::Note(note.into()), days(account)];
     Article {
-        title: title(account, budget),
+        title: title(account, budget, shown),
         sections: vec![Section::new("", summary), Section::new("By day", days)],
     }
 }
 
 fn result(counts: &Counts) -> String {
-    let (Some(used), Some(target)) = (counts.used(), counts.target()) else {
+    let (Some(used), Some(target)) = (counts.used(), target(counts)) else {
         return "No request was judged.".into();
     };
     format!(
         "The target of {} was {}: {} of {} were good. That is {} where {} were allowed, or {} of \
          the error budget.",
-        text::target(target),
+        target,
         if used > 1.0 { "missed" } else { "met" },
         attainment(counts),
         text::plural(counts.tally().judged(), "request"),
@@ -287,9 +300,9 @@ fn promise(terms: &ClassCriteria) -> String {
 }
 
 fn tiles(counts: &Counts) -> Vec<Tile> {
-    let (Some(used), Some(target)) = (counts.used(), counts.target()) else { return Vec::new() };
+    let (Some(used), Some(target)) = (counts.used(), target(counts)) else { return Vec::new() };
     let (tone, word) = if used > 1.0 { (Tone::Below, "misses") } else { (Tone::Met, "meets") };
-    let target = format!("{word} the target of {}", text::target(target));
+    let target = format!("{word} the {target} target");
     let left = match used > 1.0 {
         true => format!("{} over", share(used - 1.0)),
         false => format!("{} left", share(1.0 - used)),
@@ -319,7 +332,7 @@ const FIGURES: [&str; 6] = ["Attainment", "Target", "Used", "Judged", "Misses", 
 fn figures(counts: &Counts) -> [String; 6] {
     [
         attainment(counts),
-        or_absent(counts.target(), text::target),
+        or_absent(target(counts), |target| target),
         or_absent(counts.used(), share),
         text::count(counts.tally().judged()),
         text::count(counts.tally().misses),
@@ -411,11 +424,18 @@ fn meaning(verdict: Verdict) -> &'static str {
     }
 }
 
+/// The mean of a target that changed has endless decimals, so three digits of its budget must do.
+fn target(counts: &Counts) -> Option<String> {
+    let target = counts.target()?;
+    let scale = 10f64.powf(2.0 - (1.0 - target).log10().floor());
+    Some(text::target((target * scale).round() / scale))
+}
+
 /// It is rounded down, to at least the target's decimals, so that a miss never reads as the target.
 fn attainment(counts: &Counts) -> String {
     let tally = counts.tally();
-    or_absent(counts.target(), |target| {
-        let decimals = text::target(target).len().saturating_sub("99.%".len()).clamp(2, 6);
+    or_absent(target(counts), |target| {
+        let decimals = target.len().saturating_sub("99.%".len()).max(2);
         let scale = 10u128.pow(decimals as u32);
         let units = u128::from(tally.good) * 100 * scale / u128::from(tally.judged());
         format!("{}.{:0decimals$}%", units / scale, units % scale)
@@ -426,7 +446,7 @@ fn attainment(counts: &Counts) -> String {
 fn allowed(counts: &Counts) -> String {
     match (counts.allowed() * 100.0 + 1e-6).floor() / 100.0 {
         allowed @ 100.0.. => text::count(allowed as u64),
-        allowed => allowed.to_string(),
+        allowed => format!("{allowed:.2}"),
     }
 }
 

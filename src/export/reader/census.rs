@@ -28,7 +28,7 @@ pub struct Census {
     labels: Sample,
     has_group: bool,
     /// For each condition, its key's values in all records until one matches, and then only the
-    /// values of those that match.
+    /// values that it gives.
     values: Vec<Sample>,
     unknown_classes: Sample,
     without_objectives: u64,
@@ -58,10 +58,14 @@ impl Census {
 
     pub fn add_left_out(&mut self, file: usize, record: &Record, query: &Query) {
         self.files.entry(file).or_default().left_out += 1;
-        if self.matching.0.is_empty() {
+        let may_fail = self.matching.0.is_empty();
+        if may_fail {
             self.add_labels(record);
-            for (condition, values) in query.filter.iter().zip(&mut self.values) {
-                values.add(condition.value(record), condition.holds_for(record));
+        }
+        for (condition, values) in query.filter.iter().zip(&mut self.values) {
+            let was_given = condition.holds_for(record);
+            if may_fail || was_given {
+                values.add(condition.value(record), was_given);
             }
         }
     }

@@ -119,8 +119,15 @@ impl Digest {
 }
 
 impl Hasher for Digest {
+    #[inline]
     fn write(&mut self, bytes: &[u8]) {
         self.0.extend_from_slice(bytes);
+    }
+
+    /// The tags of enums come this way. One byte for each keeps the hash on its path for short input.
+    #[inline]
+    fn write_isize(&mut self, tag: isize) {
+        self.0.push(tag as u8);
     }
 
     fn finish(&self) -> u64 {

@@ -3,6 +3,7 @@
 //! It overwrites one [`Record`], so that it seldom allocates, and expects each line's keys in the
 //! order of the line before. It gives up on all that is unusual, and serde then decides.
 
+use std::array;
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::hash::{Hash, Hasher};
@@ -23,15 +24,14 @@ use crate::meter::record::{
 pub struct Scanner {
     record: Record,
     /// One bit for each of [`FIELDS`] that may hold a value.
-    filled: u128,
-    /// The text from the end of each value to the start of the next, and that one's field.
-    expected: Vec<(String, Option<usize>)>,
+    filled: u64,
+    expected: Vec<ExpectedKey>,
 }
 
 impl Scanner {
     pub fn new() -> Self {
         let record = serde_json::from_str(LEAST).expect("the constant is a record");
-        Self { record, filled: (1 << FIELDS.len()) - 1, expected: Vec::new() }
+        Self { record, filled: u64::MAX >> (64 - FIELDS.len()), expected: Vec::new() }
     }
 
     /// Calls `each` with every record in the text, and with the reason for each that is unreadable.
@@ -52,11 +52,11 @@ impl Scanner {
 
     /// Reads one record, which may have a prefix.
     fn scan(&mut self, line: &[u8]) -> Option<()> {
-        let mut text = Cursor(&line[memchr::memchr(b'{', line)?..]);
+        let mut text = Cursor::new(str::from_utf8(&line[memchr::memchr(b'{', line)?..]).ok()?);
         let mut seen = 0;
         for place in 0.. {
             let field = match self.expected.get(place) {
-                Some((key, field)) if text.skip(key) => *field,
+                Some(key) if key.skip(&mut text) => key.field,
                 _ if place > 0 && text.punctuation(b'}') => break,
                 _ => self.learn_key(place, &mut text)?,
             };
@@ -67,31 +67,69 @@ impl Scanner {
             if seen >> field & 1 != 0 {
                 return None;
             }
-            seen |= 1u128 << field;
+            seen |= 1u64 << field;
             self.filled |= seen;
             (FIELDS[field].1)(&mut self.record, &mut text)?;
         }
         // An absent field reads as null, which a required one refuses.
         while self.filled != seen {
             let field = (self.filled & !seen).trailing_zeros() as usize;
-            (FIELDS[field].1)(&mut self.record, &mut Cursor(b"null"))?;
+            (FIELDS[field].1)(&mut self.record, &mut Cursor::new("null"))?;
             self.filled &= !(1 << field);
         }
-        matches!(text.0.trim_ascii(), b"" | b",").then_some(())
+        matches!(text.rest.trim_ascii(), b"" | b",").then_some(())
     }
 
     /// Reads a key that was not expected, and returns its field if a record has one of that name.
     #[cold]
     fn learn_key(&mut self, place: usize, text: &mut Cursor<'_>) -> Option<Option<usize>> {
-        let start = text.0;
+        let start = text.rest;
         text.punctuation(if place == 0 { b'{' } else { b',' }).then_some(())?;
-        let key = text.key().filter(|_| place < MAX_KEYS)?;
-        let field = FIELDS.iter().position(|(name, _)| *name == key);
-        let read = str::from_utf8(&start[..start.len() - text.0.len()]).ok()?;
-        self.expected.resize(self.expected.len().max(place + 1), Default::default());
-        self.expected[place] = (read.into(), field);
+        let name = text.key().filter(|_| place < MAX_KEYS)?;
+        let field = FIELDS.iter().position(|(known, _)| *known == name);
+        let key = ExpectedKey::new(&start[..start.len() - text.rest.len()], field);
+        match self.expected.get_mut(place) {
+            Some(expected) => *expected = key,
+            None => self.expected.push(key),
+        }
         Some(field)
     }
+}
+
+/// The text from the end of one value to the start of the next.
+struct ExpectedKey {
+    text: Vec<u8>,
+    /// Its start as whole words, and which of their bits count. Comparing these takes no call and
+    /// no branch, which saves a fifth of all the time.
+    words: [u64; 5],
+    masks: [u64; 5],
+    field: Option<usize>,
+}
+
+impl ExpectedKey {
+    fn new(text: &[u8], field: Option<usize>) -> Self {
+        let masks = words(&array::from_fn(|at| if at < text.len() { 0xff } else { 0 }));
+        let words = words(&array::from_fn(|at| text.get(at).copied().unwrap_or(0)));
+        Self { text: text.into(), words, masks, field }
+    }
+
+    #[inline]
+    fn skip(&self, text: &mut Cursor<'_>) -> bool {
+        let is_next = match text.rest.first_chunk().filter(|it| self.text.len() <= it.len()) {
+            Some(start) => {
+                let found = words(start);
+                (0..5).fold(0, |bits, at| bits | (found[at] ^ self.words[at]) & self.masks[at]) == 0
+            }
+            None => text.rest.starts_with(&self.text),
+        };
+        text.rest = &text.rest[if is_next { self.text.len() } else { 0 }..];
+        is_next
+    }
+}
+
+#[inline]
+fn words(bytes: &[u8; 40]) -> [u64; 5] {
+    array::from_fn(|at| u64::from_ne_bytes(bytes.as_chunks().0[at]))
 }
 
 type ScanField = fn(&mut Record, &mut Cursor<'_>) -> Option<()>;
@@ -137,16 +175,17 @@ trait Field: Sized {
 
 impl<T: Field> Field for Option<T> {
     fn parse(text: &mut Cursor<'_>) -> Option<Self> {
-        if text.skip("null") { Some(None) } else { T::parse(text).map(Some) }
+        if text.skip(b"null") { Some(None) } else { T::parse(text).map(Some) }
     }
 
     fn scan(&mut self, text: &mut Cursor<'_>) -> Option<()> {
         match self {
-            Some(value) if !text.0.starts_with(b"n") => value.scan(text),
+            Some(value) if text.rest.first() != Some(&b'n') => value.scan(text),
             _ => Self::parse(text).map(|value| *self = value),
         }
     }
 
+    #[inline]
     fn describe(&self, digest: &mut Digest) {
         digest.write_u8(self.is_some().into());
         self.iter().for_each(|value| value.describe(digest));
@@ -162,6 +201,7 @@ macro_rules! hashed_fields {
                 parse(text)
             }
 
+            #[inline]
             fn describe(&self, digest: &mut Digest) {
                 self.hash(digest);
             }
@@ -171,7 +211,7 @@ macro_rules! hashed_fields {
 
 hashed_fields! {
     u16, u32, u64 = |text| text.whole()?.try_into().ok();
-    bool = |text| text.skip("true").then_some(true).or_else(|| text.skip("false").then_some(false));
+    bool = |text| text.skip(b"true").then_some(true).or_else(|| text.skip(b"false").then_some(false));
     Timestamp, Operation, Outcome, Verdict, FinishReason, TokenSource, Purpose =
         |text| text.string()?.parse().ok();
 }
@@ -192,6 +232,7 @@ macro_rules! text_fields {
                 Some(())
             }
 
+            #[inline]
             fn describe(&self, digest: &mut Digest) {
                 self.hash(digest);
             }
@@ -207,6 +248,7 @@ impl Field for f64 {
         text.decimal().map(|billionths| billionths as f64 / 1e9).or_else(|| text.by_serde())
     }
 
+    #[inline]
     fn describe(&self, digest: &mut Digest) {
         digest.write_u64(self.to_bits());
     }
@@ -220,6 +262,7 @@ impl Field for Seconds {
         }
     }
 
+    #[inline]
     fn describe(&self, digest: &mut Digest) {
         digest.write_u64(self.0.as_nanos() as u64);
     }
@@ -256,7 +299,7 @@ impl Field for BTreeMap<Arc<str>, Option<String>> {
     fn scan(&mut self, text: &mut Cursor<'_>) -> Option<()> {
         let mut labels = SmallVec::<[_; 8]>::new();
         text.object(|name, text| {
-            labels.push((name, if text.skip("null") { None } else { Some(text.string()?) }));
+            labels.push((name, if text.skip(b"null") { None } else { Some(text.string()?) }));
             Some(())
         })?;
         if !self.keys().map(|name| &**name).eq(labels.iter().map(|(name, _)| &**name)) {
@@ -281,19 +324,35 @@ impl Field for BTreeMap<Arc<str>, Option<String>> {
 }
 
 /// The rest of a line. Each method moves on past what it reads.
-struct Cursor<'a>(&'a [u8]);
+#[derive(Clone, Copy)]
+struct Cursor<'a> {
+    line: &'a str,
+    rest: &'a [u8],
+}
 
 impl<'a> Cursor<'a> {
-    fn skip(&mut self, word: &str) -> bool {
-        self.0.strip_prefix(word.as_bytes()).map(|rest| self.0 = rest).is_some()
+    fn new(line: &'a str) -> Self {
+        Self { line, rest: line.as_bytes() }
+    }
+
+    fn position(&self) -> usize {
+        self.line.len() - self.rest.len()
+    }
+
+    #[inline]
+    fn skip<const N: usize>(&mut self, word: &[u8; N]) -> bool {
+        let found = self.rest.split_first_chunk().filter(|(start, _)| *start == word);
+        found.map(|(_, rest)| self.rest = rest).is_some()
     }
 
     /// Skips a mark and the spaces around it, or else nothing.
+    #[inline]
     fn punctuation(&mut self, mark: u8) -> bool {
-        let rest = self.0.trim_ascii_start().strip_prefix(&[mark]);
-        rest.map(|rest| self.0 = rest.trim_ascii_start()).is_some()
+        let found = self.rest.trim_ascii_start().split_first().filter(|(first, _)| **first == mark);
+        found.map(|(_, rest)| self.rest = rest.trim_ascii_start()).is_some()
     }
 
+    #[inline]
     fn key(&mut self) -> Option<Cow<'a, str>> {
         self.string().filter(|_| self.punctuation(b':'))
     }
@@ -313,47 +372,52 @@ impl<'a> Cursor<'a> {
         Some(())
     }
 
+    #[inline]
     fn string(&mut self) -> Option<Cow<'a, str>> {
-        let inside = self.0.strip_prefix(b"\"")?;
+        let inside = self.rest.strip_prefix(b"\"")?;
         let end = inside.iter().position(|byte| matches!(byte, b'"' | b'\\' | ..b' '))?;
         if inside[end] != b'"' {
             return self.by_serde::<String>().map(Cow::Owned);
         }
-        self.0 = &inside[end + 1..];
-        str::from_utf8(&inside[..end]).ok().map(Cow::Borrowed)
+        let start = self.position() + 1;
+        self.rest = &inside[end + 1..];
+        self.line.get(start..start + end).map(Cow::Borrowed)
     }
 
     /// Appends the next digits to a number, and also returns how many they were.
+    #[inline]
     fn digits(&mut self, mut number: u64) -> Option<(u64, usize)> {
         let mut count = 0;
-        while let Some(digit @ b'0'..=b'9') = self.0.get(count) {
+        while let Some(digit @ b'0'..=b'9') = self.rest.get(count) {
             number = number.wrapping_mul(10).wrapping_add((digit - b'0').into());
             count += 1;
         }
-        self.0 = &self.0[count..];
+        self.rest = &self.rest[count..];
         (1..=MAX_DIGITS).contains(&count).then_some((number, count))
     }
 
+    #[inline]
     fn whole(&mut self) -> Option<u64> {
         // No other number begins with a zero.
-        if self.skip("0") { Some(0) } else { Some(self.digits(0)?.0) }
+        if self.skip(b"0") { Some(0) } else { Some(self.digits(0)?.0) }
     }
 
     /// Reads a number below a million with up to nine decimals as billionths, or else nothing.
+    #[inline]
     fn decimal(&mut self) -> Option<u64> {
-        let mut text = Self(self.0);
+        let mut text = *self;
         let whole = text.whole().filter(|&whole| whole < 1_000_000)?;
-        let (digits, decimals) = if text.skip(".") { text.digits(whole)? } else { (whole, 0) };
-        let scale = SCALES.get(decimals).filter(|_| !matches!(text.0, [b'e' | b'E', ..]))?;
+        let (digits, decimals) = if text.skip(b".") { text.digits(whole)? } else { (whole, 0) };
+        let scale = SCALES.get(decimals).filter(|_| !matches!(text.rest, [b'e' | b'E', ..]))?;
         *self = text;
         Some(digits * scale)
     }
 
     #[cold]
     fn by_serde<T: serde::de::DeserializeOwned>(&mut self) -> Option<T> {
-        let mut values = serde_json::Deserializer::from_slice(self.0).into_iter();
+        let mut values = serde_json::Deserializer::from_slice(self.rest).into_iter();
         let value = values.next()?.ok()?;
-        self.0 = &self.0[values.byte_offset()..];
+        self.rest = &self.rest[values.byte_offset()..];
         Some(value)
     }
 }

@@ -16,6 +16,7 @@ use std::path::PathBuf;
 use std::sync::Mutex;
 
 use prost::encoding::{decode_varint, encode_varint};
+use rustix::fs::Access;
 use strum::VariantArray;
 
 use super::names::{self, Digest, Memo, Names, Terms, lock};
@@ -69,12 +70,14 @@ pub fn budget(
     let since = given(query.interval.since, selection.window.start);
     let until = given(query.interval.until, selection.window.end);
     let statement = ledger.close(&names.upstreams, &names.groups, since, until);
+    let statement = statement.ok_or_else(|| selection.empty(flags, query))?;
+    let warnings = census.warnings(query, &selection).into_iter().chain(names.warnings());
     Ok(Budget {
-        statement: statement.ok_or_else(|| selection.empty(flags, query))?,
+        warnings: warnings.chain(statement.doubt()).collect(),
+        statement,
         by: query.by.as_ref().map(ToString::to_string),
         filter: query.conditions(),
         input: census.summary(query, copies),
-        warnings: census.warnings(query, &selection).into_iter().chain(names.warnings()).collect(),
     })
 }
 
@@ -158,9 +161,12 @@ struct Runs {
 
 impl Runs {
     fn new() -> Self {
-        // `/tmp` is often memory.
-        let folder = std::env::var_os("TMPDIR").filter(|folder| !folder.is_empty());
-        let folder = folder.map_or_else(|| "/var/tmp".into(), PathBuf::from);
+        let folder = match std::env::var_os("TMPDIR").filter(|folder| !folder.is_empty()) {
+            Some(folder) => folder.into(),
+            // `/tmp` is often memory, but in a container it may be all that can be written.
+            None if rustix::fs::access("/var/tmp", Access::WRITE_OK).is_ok() => "/var/tmp".into(),
+            None => "/tmp".into(),
+        };
         Self { waiting: Vec::new(), folder, file: None, length: 0 }
     }
 
