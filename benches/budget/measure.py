@@ -93,7 +93,9 @@ def speed(lines: int, files: int, rounds: int) -> None:
                 for name, one in latest.items():
                     runs.setdefault(name, []).append(one)
             for name, all_runs in runs.items():
-                columns = zip(*((one.wall, one.cpu, one.mebibytes) for one in all_runs), strict=True)
+                columns = zip(
+                    *((one.wall, one.cpu, one.mebibytes) for one in all_runs), strict=True
+                )
                 wall, cpu, memory = map(statistics.median, columns)
                 print(f"| {form} | {name} | {wall:.2f} | {cpu:.2f} | {memory:.0f} |", flush=True)
 
@@ -117,7 +119,9 @@ def memory(lines: int) -> None:
     judged = sum(int(row[4]) for row in counts(found.output) if not row[3])
     assert judged == per_day * 31 * 40, judged
     read = per_day * 31 * len(taps)
-    print(f"{judged:,} requests in {read:,} lines: {found.mebibytes:.0f} MiB, {found.cpu:.0f} s CPU")
+    print(
+        f"{judged:,} requests in {read:,} lines: {found.mebibytes:.0f} MiB, {found.cpu:.0f} s CPU"
+    )
 
 
 if __name__ == "__main__":

@@ -36,7 +36,10 @@ impl Statement {
     /// Warns if the interval begins or ends with over a day of nothing, as when logs are missing.
     pub fn doubt(&self) -> Option<String> {
         let Self { interval, arrivals, zone, .. } = self;
-        let gaps = [arrivals.start.seconds_since(interval.start), interval.end.seconds_since(arrivals.end)];
+        let gaps = [
+            arrivals.start.seconds_since(interval.start),
+            interval.end.seconds_since(arrivals.end),
+        ];
         let [first, last] =
             [arrivals.start, arrivals.end].map(|time| zone.to_datetime(time.timestamp()).date());
         (gaps.iter().any(|&gap| gap > 86_400.0))
@@ -195,7 +198,13 @@ impl<'a> Ledger<'a> {
         let mut accounts: Vec<_> = self.accounts.into_iter().map(named).collect();
         accounts.sort_by_cached_key(|it| (it.upstream.clone(), it.class.clone(), it.group.clone()));
         let interval = since.unwrap_or(arrivals.start)..until.unwrap_or(arrivals.end);
-        Some(Statement { interval, arrivals, zone: self.zone, exceptions: self.exceptions, accounts })
+        Some(Statement {
+            interval,
+            arrivals,
+            zone: self.zone,
+            exceptions: self.exceptions,
+            accounts,
+        })
     }
 
     fn close_day(&mut self) {

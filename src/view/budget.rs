@@ -151,7 +151,8 @@ pub fn document(budget: &Budget) -> Document<'_> {
     };
     let interval = [statement.interval.start, statement.interval.end];
     let [from, until] = interval.map(|time| local(time, &statement.zone));
-    let subject = format!("Requests{scope} from {from} until {until} ({})", zone_name(&statement.zone));
+    let subject =
+        format!("Requests{scope} from {from} until {until} ({})", zone_name(&statement.zone));
     let shown = Shown::unless(&statement.accounts, "default", "default");
     let accounts = statement.accounts.iter().map(move |account| article(account, budget, shown));
     Document {

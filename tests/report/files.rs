@@ -55,6 +55,8 @@ fn the_form_of_the_files_changes_nothing() {
     let loki = json!({"data": {"result": [{"stream": {"app": "tap"}, "values": loki}]}});
     let wide =
         Value::from(records.clone()).to_string().replace("},{", &format!("}},{:5000}{{", ""));
+    let powershell = format!("{:#}", Value::from(records.clone())).replace("\": ", "\":  ");
+    let powershell = powershell.replace("\n  ", "\r\n    ");
     let marked = format!("\u{feff}{}", log.replace('\n', "\r\n"));
     let folder = tempfile::tempdir().unwrap();
     for (form, files) in [
@@ -71,6 +73,7 @@ fn the_form_of_the_files_changes_nothing() {
         ("indented", each(&|record| format!("{record:#}"))),
         ("an indented array", vec![format!("{:#}", Value::from(records.clone())).into()]),
         ("an array on a line of 1.5 MB", vec![wide.into()]),
+        ("PowerShell's array", vec![powershell.into()]),
         ("two on a line", vec![format!("{}{second}", first.trim_end()).into()]),
         ("pandas", each(&pandas)),
         ("several files", vec![gzip(second), first.into()]),
@@ -118,7 +121,7 @@ fn unreadable_lines_are_counted_and_named() {
     let found = report(&["-"], &log);
     assert_eq!(
         found["input"],
-        json!({"files": ["standard input"], "records": 2, "unreadable_lines": 6})
+        json!({"files": ["standard input"], "records": 2, "repeated_records": 0, "unreadable_lines": 6})
     );
     assert_eq!(found["warnings"], json!(warnings));
     let told = warnings.map(|warning| format!("warning: {warning}\n")).concat();
@@ -186,19 +189,22 @@ fn sparse_traffic_and_a_second_run_are_not_strays() {
     let month = 30.0 * 86_400.0;
     let second_run: String = (0..50).map(|at| line(month + f64::from(at), json!({}))).collect();
     assert_eq!(upstream(&[], log() + &second_run)["requests"], 350);
+    assert_eq!(upstream(&["--since=1h"], log() + &line(month, json!({})))["requests"], 1);
     assert_eq!(upstream(&[], evenly(20, 1.0 / month, |_| json!({})))["requests"], 20);
 }
 
 #[test]
-fn a_later_version_and_logs_that_overlap_are_read_with_a_warning() {
-    for (log, records, warning) in [
-        (line(0.0, json!({"v": 3})), 1, "records of version 3"),
-        (log().repeat(2), 600, "records that repeat another: 300."),
-    ] {
-        let found = report(&["-"], log);
-        assert_eq!(found["upstreams"][0]["requests"], records);
-        assert!(found["warnings"][0].as_str().unwrap().contains(warning), "{}", found["warnings"]);
-    }
+fn a_later_version_is_read_with_a_warning() {
+    let found = report(&["-"], line(0.0, json!({"v": 3})));
+    assert_eq!(found["upstreams"][0]["requests"], 1);
+    assert!(found["warnings"][0].as_str().unwrap().contains("records of version 3"));
+}
+
+#[test]
+fn logs_that_overlap_count_once() {
+    let found = report(&["-"], log().repeat(2));
+    assert_eq!(found["upstreams"][0], upstream(&[], log()));
+    assert_eq!(found["input"]["repeated_records"], 300);
 }
 
 #[test]
