@@ -1,4 +1,4 @@
-"""Made-up request logs with every field that the tap writes, for the benchmark and the SQL's test."""
+"""Made-up request logs with every field of a real one, for the benchmark and the test of SQL."""
 
 import json
 import random

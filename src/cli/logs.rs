@@ -9,6 +9,7 @@ use crate::config::{self, ReportConfig, SloFlags};
 use crate::export::reader::{Condition, Interval, Judge, Key, Query, TimeBound};
 
 #[derive(Debug, clap::Args)]
+#[command(mut_args = for_logged_requests)]
 pub struct LogArgs {
     /// Keep only the requests with this upstream, model, slo, instance or label, such as
     /// tenant=acme; repeat it for another value or another key
@@ -29,9 +30,9 @@ pub struct LogArgs {
     #[arg(help_heading = "Which requests")]
     pub warm_up: Option<Duration>,
 
-    /// Judge the requests again by this file's classes, found by their logged names, and take
-    /// accelerators, costs and limits from its upstreams
-    #[arg(long, value_name = "FILE", help_heading = "Judging again")]
+    /// Judge the requests again by this file's classes, found by their logged names; a report also
+    /// takes accelerators, costs and limits from its upstreams
+    #[arg(long, value_name = "FILE", help_heading = JUDGING)]
     config: Option<PathBuf>,
 
     #[command(flatten)]
@@ -60,3 +61,15 @@ impl LogArgs {
         Ok((query, config))
     }
 }
+
+/// The proxy's flags for objectives have no defaults here, and hold for every class.
+fn for_logged_requests(arg: clap::Arg) -> clap::Arg {
+    if !arg.get_id().as_str().starts_with("slo_") {
+        return arg;
+    }
+    let help = arg.get_help().map(ToString::to_string).unwrap_or_default();
+    let help = help.split(" [default:").next().unwrap_or_default().to_owned();
+    arg.help(help).help_heading(JUDGING)
+}
+
+const JUDGING: &str = "Judging again (what is not given stays as it was logged)";

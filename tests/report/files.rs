@@ -51,6 +51,13 @@ fn the_form_of_the_files_changes_nothing() {
             (1.0.into(), 1.0.into(), 20.0.into());
         record.to_string()
     };
+    let quoted = |record: &Value| {
+        let mut record = record.clone();
+        for field in ["v", "ttft_seconds", "elapsed_seconds", "streamed", "input_tokens"] {
+            record[field] = record[field].to_string().into();
+        }
+        record.to_string()
+    };
     let loki: Vec<_> = lines().map(|line| json!(["1767571200000000000", line])).collect();
     let loki = json!({"data": {"result": [{"stream": {"app": "tap"}, "values": loki}]}});
     let wide =
@@ -76,6 +83,7 @@ fn the_form_of_the_files_changes_nothing() {
         ("PowerShell's array", vec![powershell.into()]),
         ("two on a line", vec![format!("{}{second}", first.trim_end()).into()]),
         ("pandas", each(&pandas)),
+        ("numbers in quotes", each(&quoted)),
         ("several files", vec![gzip(second), first.into()]),
         ("backwards", vec![lines().rev().collect::<String>().into()]),
         (

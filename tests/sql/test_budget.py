@@ -6,9 +6,8 @@ import subprocess
 from pathlib import Path
 
 import duckdb
-import pytest
-
 import logs
+import pytest
 
 PROJECT = Path(__file__).parents[2]
 MAINTENANCE = "\"time\" >= '2026-03-10 02:00Z' AND \"time\" < '2026-03-11 04:00Z'"

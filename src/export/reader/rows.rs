@@ -59,7 +59,9 @@ pub fn read(paths: &[PathBuf], query: &Query) -> Result<Log, Error> {
             others: Vec::new(),
         };
         let name = &names.upstreams[number];
-        gathered.add_others(&mut log, |instance| replica(name, &names.instances[instance]));
+        gathered.add_others(&mut log, |instance| {
+            replica(&mut Digest::default(), name, &names.instances[instance])
+        });
         if !log.rows.is_empty() {
             upstreams.insert(name.clone(), log);
         }
@@ -98,8 +100,8 @@ fn promised(
 }
 
 /// Stands for an upstream's instance, without putting the name of another's into a table.
-fn replica(upstream: &str, instance: &str) -> u128 {
-    Digest::default().of((upstream, instance))
+fn replica(digest: &mut Digest, upstream: &str, instance: &str) -> u128 {
+    digest.of((upstream, instance))
 }
 
 struct RowCollector<'a> {
@@ -150,7 +152,8 @@ impl Collector for RowCollector<'_> {
             return;
         }
         let instance = record.instance.as_deref().unwrap_or_default();
-        let others = self.own.others.entry(replica(&record.upstream, instance)).or_default();
+        let replica = replica(&mut self.digest, &record.upstream, instance);
+        let others = self.own.others.entry(replica).or_default();
         *others.counts.entry(period(record.time.into())).or_default() += 1;
         if self.query.keeps_others {
             let row = Row::new(record, record.verdict, NameIds::default());

@@ -107,10 +107,11 @@ fn convert(object: &Value) -> Found {
     }
 }
 
-/// Gives a number as whatever type is asked for, if no meaning is lost.
+/// Gives a value as whatever type is asked for, if no meaning is lost.
 ///
 /// pandas turns a column with a gap into floats, so that 20 comes back as `20.0` and `true` as
-/// `1.0`. It also turns a name such as `"0"` into a number, and writes a time as a number.
+/// `1.0`. It also turns a name such as `"0"` into a number, and writes a time as a number. Some
+/// warehouses export numbers in quotes.
 #[derive(Clone, Copy)]
 struct Lenient<'a>(&'a Value);
 
@@ -140,8 +141,26 @@ impl<'de> de::Deserializer<'de> for Lenient<'_> {
     fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
         match self.0.as_number().and_then(whole) {
             Some(bit @ (0 | 1)) => visitor.visit_bool(bit == 1),
-            _ => self.deserialize_any(visitor),
+            _ => self.deserialize_f64(visitor),
         }
+    }
+
+    /// Reads any number or truth value, also one in quotes.
+    fn deserialize_f64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
+        let unquoted = self.0.as_str().and_then(|text| serde_json::from_str(text).ok());
+        Lenient(unquoted.as_ref().unwrap_or(self.0)).deserialize_any(visitor)
+    }
+
+    fn deserialize_u16<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
+        self.deserialize_f64(visitor)
+    }
+
+    fn deserialize_u32<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
+        self.deserialize_f64(visitor)
+    }
+
+    fn deserialize_u64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
+        self.deserialize_f64(visitor)
     }
 
     fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
@@ -170,7 +189,7 @@ impl<'de> de::Deserializer<'de> for Lenient<'_> {
     }
 
     forward_to_deserialize_any! {
-        i8 i16 i32 i64 u8 u16 u32 u64 f32 f64 char str bytes byte_buf unit unit_struct seq tuple
+        i8 i16 i32 i64 u8 f32 char str bytes byte_buf unit unit_struct seq tuple
         tuple_struct map struct identifier ignored_any
     }
 }
