@@ -85,7 +85,7 @@ pub struct App {
     pub addresses: Vec<SocketAddr>,
     pub admin_address: SocketAddr,
     proxy: Arc<Proxy>,
-    admin: Arc<Admin>,
+    pub admin: Arc<Admin>,
     reloader: reload::Handle,
     workers: Workers,
     closer: Closer,
