@@ -1,7 +1,21 @@
 //! The life cycle of an exchange, which is one request and its response.
 //!
 //! Every ending passes through here, and timeouts are decided here. An event goes in, and an
-//! action for the proxy may come out. `docs/architecture.md` draws the states.
+//! action for the proxy may come out.
+//!
+//! ```text
+//!     ┌──────────── ReturnedUnsent, Refused ───────────┐
+//!     ▼                                                │
+//! Admitted ──Dial──▶ Connecting ────────Send────────▶ Sent ──Head──▶ Receiving
+//!
+//! any of those four ──overdue Tick, UploadBroken, Shutdown──▶ Aborting
+//!         │                                                      │
+//!         └────────────────────── Close ◀────────────────────────┘
+//!              the upload still runs│ otherwise
+//!                   ┌───────────────┴─────────────┐
+//!                   ▼                             ▼
+//!              Discarding ──its end, or 1 s──▶ Finished
+//! ```
 
 #[cfg(test)]
 mod tests;

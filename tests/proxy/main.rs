@@ -8,6 +8,7 @@ mod broken_bodies;
 mod closing;
 mod command_line;
 mod counting;
+mod diagnosis;
 mod discovery;
 mod early_answers;
 mod forward_proxy;

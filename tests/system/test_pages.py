@@ -112,3 +112,23 @@ def test_a_selected_id_stays_selected(demo, page):
 
     page.locator("h1").click()
     expect(page.locator("#paused")).to_be_hidden()
+
+
+def test_an_update_keeps_the_focus_and_the_place_in_a_table(demo, page):
+    page.set_viewport_size({"width": 390, "height": 812})
+    page.goto(demo)
+    table = page.locator(".requests").first
+    table.focus()
+    table.evaluate("table => table.scrollLeft = 100")
+    uptime = page.locator("header p")
+    expect(uptime).not_to_have_text(uptime.inner_text(), timeout=PATIENCE * 1000)
+    expect(table).to_be_focused()
+    assert table.evaluate("table => table.scrollLeft") == 100
+
+
+def test_selected_text_does_not_hide_that_the_tap_is_gone(demo, page):
+    page.goto(demo)
+    page.locator(".id").first.click()
+    expect(page.locator("#paused")).to_be_visible()
+    page.route(page.url, lambda route: route.fulfill(body="Another program has the port."))
+    expect(page.locator("#gone")).to_be_visible(timeout=PATIENCE * 1000)

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 
 use super::finding::Finding;
 use super::runs::{self, JOIN_SECONDS};
@@ -159,8 +159,8 @@ impl Known {
         let seconds = |time: Timestamp| Micros::from(time).seconds_since(Micros(0));
         let [from, until] = [incident.from, incident.until].map(seconds);
         [incident.from, incident.until] = [from, until].map(|time| {
-            let age = SignedDuration::from_millis(((steady - time) * 1e3) as i64);
-            wall.saturating_sub(age).unwrap_or(wall)
+            let age = ((steady - time) * 1e3) as i64;
+            Timestamp::from_millisecond(wall.as_millisecond() - age).unwrap_or(wall)
         });
         Self { incident, from, until, is_present: true, forgotten: 0 }
     }
