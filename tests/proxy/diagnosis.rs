@@ -16,7 +16,7 @@ async fn probes(tap: &Tap, path: &str, status: u16) {
 
 #[tokio::test]
 async fn a_hang_fails_its_own_probe_until_the_output_returns() {
-    let (tap, upstream) = Tap::with_upstream("[[slo]]\nname = 'default'\nmax_gap = '5s'");
+    let (tap, upstream) = Tap::with_upstream("[[slo]]\nname = 'steady'\nmax_gap = '5s'");
     let (mut client, mut server) = tap.streaming(&upstream).await;
     server.finish_stream(&mut client).await;
     drop(server);

@@ -366,6 +366,6 @@ fn the_lists_are_bounded_and_keep_clients_text_as_text() {
     fixture.says("The oldest of 5,000");
     fixture.says("A traffic thread did not answer");
     let page = fixture.page();
-    assert_eq!([r#"<td class="id">"#, "<li>"].map(|tag| page.matches(tag).count()), [20, 17]);
+    assert_eq!([r#"<td class="id">"#, "<li>"].map(|tag| page.matches(tag).count()), [20, 15]);
     assert!(!page.contains("<i>") && !page.contains('\u{202e}'));
 }
