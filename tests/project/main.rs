@@ -23,7 +23,7 @@ fn a_module_uses_only_those_before_it() {
 #[test]
 fn every_released_name_is_still_there() {
     let mut names = BTreeSet::new();
-    for command in ["", "check", "demo", "report", "compare"] {
+    for command in ["", "check", "demo", "report", "compare", "budget"] {
         for word in options(command) {
             names.insert(format!("tokentap {command} {word}").replace("  ", " "));
         }
@@ -43,13 +43,17 @@ fn every_released_name_is_still_there() {
 
 #[test]
 fn every_flag_and_variable_is_documented() {
-    for (command, page) in [("", "docs/configuration.md"), ("report", "docs/capacity.md")] {
-        let page = read(page);
-        for option in options(command)
-            .iter()
-            .filter(|option| command.is_empty() || !option.to_lowercase().contains("slo"))
-        {
-            assert!(page.contains(&format!("`{option}")), "{option}");
+    for (command, pages) in [
+        ("", &["configuration"][..]),
+        ("check", &["configuration"]),
+        ("report", &["capacity", "logs"]),
+        ("compare", &["compare", "logs"]),
+        ("budget", &["budget", "logs"]),
+    ] {
+        let text: String = pages.iter().map(|page| read(format!("docs/{page}.md"))).collect();
+        let is_objective = |option: &&String| option.to_lowercase().replace("slots", "").contains("slo");
+        for option in options(command).iter().filter(|it| command.is_empty() || !is_objective(it)) {
+            assert!(text.contains(option), "{command} {option}");
         }
     }
 }
