@@ -2,7 +2,6 @@
 
 mod collector;
 mod messages;
-mod retry;
 mod span;
 
 use std::sync::Arc;
@@ -76,7 +75,7 @@ impl Sender {
             }
             result
         };
-        match retry::with_backoff(attempt, thread::sleep) {
+        match collector::with_backoff(attempt, thread::sleep) {
             Ok(None) => 0,
             Ok(Some(partial)) => {
                 let lost = u64::try_from(partial.rejected_spans).unwrap_or(0).min(count);

@@ -1,4 +1,4 @@
-//! Posts one batch over OTLP/HTTP, and reads what the answer means.
+//! Posts one batch over OTLP/HTTP, reads what the answer means, and decides when to try again.
 
 use std::time::Duration;
 
@@ -16,7 +16,6 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use super::messages::{ExportResponse, PartialSuccess, RpcStatus};
-use super::retry::Failure;
 use crate::base::text;
 use crate::config::{self, Otlp};
 use crate::net::tls;
@@ -45,7 +44,7 @@ impl Collector {
     }
 
     /// Returns what the collector rejected or warned of, if it took the batch.
-    pub(super) async fn post(&mut self, body: Bytes) -> Result<Option<PartialSuccess>, Failure> {
+    pub(super) async fn post(&mut self, body: Bytes) -> Result<Option<PartialSuccess>, Setback> {
         let problem = match timeout(TIMEOUT, self.exchange(body)).await {
             Ok(Ok(response)) => return meaning(&response),
             Ok(Err(upstream::Failure { cause, detail })) => {
@@ -53,7 +52,7 @@ impl Collector {
             }
             Err(_) => format!("gave no answer within {TIMEOUT:?}"),
         };
-        Err(Failure { problem, retry_after: Some(Duration::ZERO) })
+        Err(Setback { problem, retry_after: Some(Duration::ZERO) })
     }
 
     async fn exchange(&mut self, body: Bytes) -> Result<Response<Bytes>, upstream::Failure> {
@@ -97,6 +96,36 @@ impl Collector {
     }
 }
 
+/// A failed attempt to send a batch.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Setback {
+    /// What the collector did, such as "gave no answer".
+    pub(super) problem: String,
+    /// The least wait before another attempt, or `None` if the protocol forbids one.
+    retry_after: Option<Duration>,
+}
+
+/// Calls `attempt` until it succeeds, fails for good, or has been called `MAX_ATTEMPTS` times.
+pub(super) fn with_backoff<T>(
+    mut attempt: impl FnMut() -> Result<T, Setback>,
+    mut sleep: impl FnMut(Duration),
+) -> Result<T, Setback> {
+    let mut backoff = FIRST_BACKOFF;
+    let mut attempts = 0;
+    loop {
+        let result = attempt();
+        let Err(Setback { retry_after: Some(asked), .. }) = result else { return result };
+        // The jitter keeps a fleet of taps from coming back at once. The wait also follows the
+        // last attempt, since the next batch goes to the same collector.
+        sleep(asked.min(MAX_RETRY_AFTER) + backoff.mul_f64(0.5 + fastrand::f64() / 2.0));
+        backoff = MAX_BACKOFF.min(backoff * 2);
+        attempts += 1;
+        if attempts == MAX_ATTEMPTS {
+            return result;
+        }
+    }
+}
+
 /// Overwrites the credentials that an answer repeats, since its words may go into a warning. Their
 /// length stays the same, so that a protocol buffer stays valid.
 fn redacted(body: Bytes, headers: &HeaderMap) -> Bytes {
@@ -110,7 +139,7 @@ fn redacted(body: Bytes, headers: &HeaderMap) -> Bytes {
     hidden.into()
 }
 
-fn meaning(response: &Response<Bytes>) -> Result<Option<PartialSuccess>, Failure> {
+fn meaning(response: &Response<Bytes>) -> Result<Option<PartialSuccess>, Setback> {
     let (status, body) = (response.status(), response.body());
     let detail = match status.as_u16() {
         200..300 => match ExportResponse::decode(&body[..]) {
@@ -132,7 +161,7 @@ fn meaning(response: &Response<Bytes>) -> Result<Option<PartialSuccess>, Failure
     };
     let is_retryable = matches!(status.as_u16(), 429 | 502 | 503 | 504);
     let wait = || retry_after(response.headers(), Timestamp::now()).unwrap_or_default();
-    Err(Failure {
+    Err(Setback {
         problem: format!("answered with status {}{detail}", status.as_u16()),
         retry_after: is_retryable.then(wait),
     })
@@ -155,6 +184,10 @@ pub(super) fn quoted(message: &str) -> String {
     }
 }
 
+const MAX_ATTEMPTS: usize = 8;
+const FIRST_BACKOFF: Duration = Duration::from_millis(500);
+const MAX_BACKOFF: Duration = Duration::from_secs(16);
+const MAX_RETRY_AFTER: Duration = Duration::from_mins(5);
 const AGENT: &str = concat!("tokentap/", env!("CARGO_PKG_VERSION"));
 /// A shorter word, such as `Bearer` or the number of a tenant, is no secret.
 const SHORTEST_CREDENTIAL: usize = 7;
@@ -166,7 +199,7 @@ const MAX_ANSWER: usize = 64 << 10;
 mod tests {
     use super::*;
 
-    fn answer(status: u16, body: &'static [u8]) -> Result<Option<PartialSuccess>, Failure> {
+    fn answer(status: u16, body: &'static [u8]) -> Result<Option<PartialSuccess>, Setback> {
         meaning(&Response::builder().status(status).body(Bytes::from(body)).unwrap())
     }
 
@@ -227,5 +260,31 @@ mod tests {
             let headers = HeaderMap::from_iter([(RETRY_AFTER, HeaderValue::from_static(text))]);
             assert_eq!(retry_after(&headers, now), seconds.map(Duration::from_secs), "{text}");
         }
+    }
+
+    /// The waits, in seconds, when every attempt fails in the same way.
+    fn waits(retry_after: Option<Duration>) -> Vec<f64> {
+        let mut waits = Vec::new();
+        let attempt = || Err::<(), _>(Setback { problem: String::new(), retry_after });
+        with_backoff(attempt, |wait| waits.push(wait.as_secs_f64())).unwrap_err();
+        waits
+    }
+
+    #[test]
+    fn the_waits_double_with_jitter_and_then_end() {
+        let seen = waits(Some(Duration::ZERO));
+        let longest = [0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 16.0, 16.0];
+        assert_eq!(seen.len(), longest.len());
+        for (wait, longest) in seen.iter().zip(longest) {
+            assert!((longest / 2.0..=longest).contains(wait), "{seen:?}");
+        }
+        assert_ne!(seen, waits(Some(Duration::ZERO)));
+    }
+
+    #[test]
+    fn the_collectors_wish_is_followed_up_to_a_limit() {
+        assert!(waits(Some(Duration::from_secs(30))).iter().all(|&wait| wait > 30.0));
+        assert!((300.0..301.0).contains(&waits(Some(Duration::MAX))[0]));
+        assert_eq!(waits(None), [0.0; 0]);
     }
 }
