@@ -34,7 +34,8 @@ template:
         resources:
           requests: {cpu: 250m, memory: 128Mi}
           # No CPU limit: a throttled tap delays tokens and misreads their times.
-          limits: {memory: 512Mi}
+          # The memory holds a tokenizer, and 4,000 long prompts that all wait.
+          limits: {memory: 768Mi}
         securityContext:
           runAsNonRoot: true
           runAsUser: 65532
