@@ -45,19 +45,34 @@ impl Surge {
         labels.dedup();
         let is_narrow =
             |own: &Pair| labels.len() == 1 || own.0[0].requests < 0.85 * all.0[0].requests;
-        let shift = |sums| Shift::new(sums, seconds, &scale);
-        let culprits =
-            groups.iter().filter(|(_, own)| is_narrow(own) && own.requests() < all.requests());
-        let culprits = culprits.map(|(group, &own)| (group, shift(own), shift(all - own)));
-        let culprit = culprits.filter(|(_, own, rest)| own.outweighs(rest));
-        let (culprit, shift, rise) = match culprit.min_by(|a, b| a.1.load().total_cmp(&b.1.load()))
-        {
-            Some((group, own, rest)) => {
-                (Some(group.clone()), own, own.rise() + rest.rise().max(0.0))
-            }
-            None => (None, shift(all), shift(all).rise()),
+        let groups = Vec::from_iter(
+            groups.iter().filter(|(_, own)| is_narrow(own) && own.requests() < all.requests()),
+        );
+        let blame = |shift: &dyn Fn(Pair) -> Shift| {
+            let groups = groups.iter().map(|&(group, &own)| (group, shift(own), shift(all - own)));
+            let culprits = groups.filter(|(_, own, rest)| own.outweighs(rest));
+            let (group, own, rest) = culprits.min_by(|a, b| a.1.load().total_cmp(&b.1.load()))?;
+            let growth = 1.0 + own.rise() + rest.rise().max(0.0);
+            (growth >= 1.0 + MIN_RISE).then(|| Self {
+                growth,
+                finding: own.finding(),
+                culprit: Some(group.clone()),
+            })
         };
-        (rise >= MIN_RISE).then(|| Self { growth: 1.0 + rise, finding: shift.finding(), culprit })
+        // Other load can push prefixes out of the cache, so that loss is the last to be blamed.
+        let shift = |sums| Shift::new(sums, seconds, scale);
+        blame(&|sums| shift(sums).without_cache_loss()).or_else(|| blame(&shift)).or_else(|| {
+            let everyone = shift(all);
+            // A short healthy time may well have been a quiet one.
+            let is_doubtful = everyone.effects()[0].0 == Factor::Rate && all.0[0].requests < 1000.0;
+            let least = if is_doubtful { 1.5 * MIN_RISE } else { MIN_RISE };
+            let growth = 1.0 + everyone.rise();
+            (growth >= 1.0 + least).then(|| Self {
+                growth,
+                finding: everyone.finding(),
+                culprit: None,
+            })
+        })
     }
 }
 
@@ -72,6 +87,7 @@ pub struct Suspects<'a> {
 }
 
 /// Weighs requests so that the healthy ones average 1.
+#[derive(Clone, Copy)]
 struct Scale {
     per_fresh: f64,
     per_answer: f64,
@@ -136,14 +152,14 @@ impl Scale {
 
 /// How one group's traffic changed.
 #[derive(Clone, Copy)]
-struct Shift<'a> {
+struct Shift {
     /// In the order of [`Factor`].
     figures: [Figure; 4],
     rate: Change,
     /// The mean prompts, cached tokens included.
     input: Change,
     cached_share: Change,
-    scale: &'a Scale,
+    scale: Scale,
 }
 
 /// A mean before and during the surge.
@@ -157,8 +173,8 @@ struct Figure {
     error: f64,
 }
 
-impl<'a> Shift<'a> {
-    fn new(Pair([before, during]): Pair, seconds: [f64; 2], scale: &'a Scale) -> Self {
+impl Shift {
+    fn new(Pair([before, during]): Pair, seconds: [f64; 2], scale: Scale) -> Self {
         let rates = [before.requests / seconds[0], during.requests / seconds[1]];
         let load = |[fresh, _, answer]: [f64; 3]| scale.load(fresh, answer);
         let before_load = load(before.tokens) / seconds[0];
@@ -203,6 +219,11 @@ impl<'a> Shift<'a> {
             },
             scale,
         }
+    }
+
+    fn without_cache_loss(mut self) -> Self {
+        self.figures[Factor::Cache as usize].shift = 0.0;
+        self
     }
 
     /// Whether this group's change is most of the whole, and is not one that the rest share.

@@ -56,14 +56,31 @@ pub fn find(requests: impl Iterator<Item = Request> + Clone, names: Names<'_>) -
     let mut requests = requests.enumerate().peekable();
     for run in &mut joined {
         let mut tallies = BTreeMap::<u16, Tally>::new();
+        let (mut starts, mut judged) = (Vec::new(), Judged::default());
         while let Some((place, request)) = requests.next_if(|(place, _)| *place < run.places.end) {
-            if place >= run.places.start {
-                tallies.entry(request.ids.class).or_default().add(request.verdict);
+            if place < run.places.start || request.verdict == Verdict::Excluded {
+                continue;
             }
+            tallies.entry(request.ids.class).or_default().add(request.verdict);
+            if request.is_miss() && starts.len() < MAX_STARTS {
+                starts.push((place, request.arrival, judged));
+            }
+            judged.requests += 1.0;
+            judged.misses += f64::from(u8::from(request.is_miss()));
+            judged.allowed += 1.0 - names.classes[usize::from(request.ids.class)].1;
+        }
+        run.misses = judged.misses as u64;
+
+        // Stray misses can keep a score up for long before the trouble. They are no part of it.
+        starts.retain(|(.., earlier)| earlier.misses <= 3.0 * earlier.allowed + 1.0);
+        let evidence = |earlier: &Judged| judged.since(earlier).evidence();
+        let best = starts.iter().max_by(|a, b| evidence(&a.2).total_cmp(&evidence(&b.2)));
+        if let Some(&(place, arrival, earlier)) = best.filter(|_| !run.has_client_errors) {
+            (run.places.start, run.from) = (place, arrival);
+            run.misses -= earlier.misses as u64;
         }
         for (class, tally) in tallies {
             let allowed = tally.allowed(names.classes[usize::from(class)].1);
-            run.misses += tally.misses;
             if tally.misses as f64 >= (3.0 * allowed).max(10.0) {
                 run.classes.insert(class);
             }
@@ -80,6 +97,30 @@ impl Run {
         self.is_strong |= later.is_strong;
         self.has_client_errors |= later.has_client_errors;
         self.is_ongoing |= later.is_ongoing;
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Judged {
+    requests: f64,
+    misses: f64,
+    allowed: f64,
+}
+
+impl Judged {
+    fn since(self, earlier: &Self) -> Self {
+        Self {
+            requests: self.requests - earlier.requests,
+            misses: self.misses - earlier.misses,
+            allowed: self.allowed - earlier.allowed,
+        }
+    }
+
+    /// The log of how much likelier the misses are at their own share than at the allowed one.
+    fn evidence(self) -> f64 {
+        let part = |seen: f64, expected: f64| seen * (seen.max(1e-9) / expected.max(1e-9)).ln();
+        part(self.misses, self.allowed)
+            + part(self.requests - self.misses, self.requests - self.allowed)
     }
 }
 
@@ -187,4 +228,6 @@ impl Score {
 const STRONG: f64 = 20.0;
 /// A run is over once its score has fallen by this much from a peak that is not recent.
 const RECOVERY: f64 = 10.0;
+/// A run may start at any of this many of its first misses.
+const MAX_STARTS: usize = 200;
 pub const JOIN_SECONDS: f64 = 60.0;

@@ -152,6 +152,10 @@ impl<'a> Scene<'a> {
             is_usable.then(|| self.slowness(oldest))?.filter(|found| !is_drift(found))
         });
         match (explained, silence) {
+            // What differs at the very start, such as a cold cache, is nobody's change.
+            (Some((finding @ Finding::Load { .. }, _)), _) if run.places.start < MIN_BEFORE => {
+                (finding, None)
+            }
             (Some(found), _) => found,
             (None, Some(silence)) if silence.is_likely => hang(silence),
             // A queue takes some time to fill, so a short healthy start proves nothing.
