@@ -4,12 +4,13 @@
 use fastrand::Rng;
 use tokentap::internals::analysis::forecast::simulation::{HiddenCost, Scenario, between};
 use tokentap::internals::analysis::forecast::{Forecast, for_replica};
+use tokentap::internals::analysis::statistics::median;
 
 fn main() {
     println!(
-        "| Servers | Load | Median error | Covered | `low` too high | Worst `low` | Unknown |"
+        "| Servers | Load | Median error | Covered | `low` too high | Median `low` | Worst `low` | Unknown |"
     );
-    println!("|---|---|---|---|---|---|---|");
+    println!("|---|---|---|---|---|---|---|---|");
     for (name, servers) in servers() {
         for load in [0.3, 0.5, 0.7, 0.9] {
             let forecast = |(seed, &(scenario, truth)): (u64, &(Scenario, f64))| {
@@ -46,7 +47,7 @@ fn servers() -> [(&'static str, Vec<(Scenario, f64)>); 3] {
     [("Plain", plain), ("With a jump", jumps), ("With a ramp", ramps)]
 }
 
-/// These are a forecast's rates as shares of the true capacity.
+/// A forecast's rates as shares of the true capacity.
 struct Shares {
     low: f64,
     estimate: f64,
@@ -64,13 +65,13 @@ impl Shares {
 }
 
 fn summary(known: &[Shares]) -> String {
-    let mut errors: Vec<_> = known.iter().map(|shares| (shares.estimate - 1.0).abs()).collect();
-    errors.sort_by(f64::total_cmp);
+    let error = median(known.iter().map(|shares| (shares.estimate - 1.0).abs()));
     let covered = known.iter().filter(|shares| shares.low <= 1.0 && shares.high >= 1.0).count();
     format!(
-        "{:.1}% | {covered} | {} | {:.2} | {}",
-        100.0 * errors[errors.len() / 2],
+        "{:.1}% | {covered} | {} | {:.2} | {:.2} | {}",
+        100.0 * error.unwrap_or(f64::NAN),
         known.iter().filter(|shares| shares.low > 1.0).count(),
+        median(known.iter().map(|shares| shares.low)).unwrap_or(f64::NAN),
         known.iter().map(|shares| shares.low).fold(0.0, f64::max),
         SERVERS - known.len(),
     )

@@ -22,7 +22,7 @@ from tokentap import TOKENTAP, Tap
 OBJECTIVES = "--slo-ttft=1s", "--slo-tpot=200ms", "--slo-target=0.99"
 # The share of the most that the server completes when it is never idle.
 ORDINARY_LOAD = 0.45
-# A forecast needs 2,000 requests.
+# More than a forecast needs, which narrows its range.
 ORDINARY_REQUESTS, STEADY_REQUESTS = 2300, 1000
 # A multiple of the forecast's estimate.
 ABOVE = 1.2

@@ -52,14 +52,6 @@ where
     Forecast::join(busiest_running(replicas).into_iter().map(forecast).collect())
 }
 
-pub fn for_fleet<R: Iterator<Item = Request> + Clone>(
-    replicas: impl Iterator<Item = R>,
-    goals: &[Goal],
-    limits: ReplicaLimits,
-) -> Forecast {
-    for_replicas(replicas.map(|requests| (limits, requests)), goals, &[])
-}
-
 /// Chooses the replicas to forecast, and puts the busiest first.
 fn busiest_running<R>(replicas: impl Iterator<Item = (ReplicaLimits, R)>) -> Vec<(ReplicaLimits, R)>
 where

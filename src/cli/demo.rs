@@ -1,15 +1,12 @@
 //! `tokentap demo`: the real proxy in front of a simulated server, under load that rises in stages.
 //!
 //! The server and its clients share a thread of their own, and reach the tap over real sockets.
-//! The forecast and every figure in the table come from the tap's metrics, not from the simulation.
+//! The forecast, the diagnosis and every figure come from the tap, not from the simulation.
 
 mod batching;
-mod forecast;
 mod load;
-mod schedule;
 mod server;
 mod table;
-mod tenants;
 #[cfg(test)]
 mod tests;
 
@@ -26,12 +23,11 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::cli::run::{self, App, Signals, cannot_start};
 use crate::config::{self, Config, Flags, LogTarget, SloFlags};
-use crate::export::metrics::{Metrics, Totals};
+use crate::export::metrics::Totals;
 use crate::meter::record::Phase;
-use schedule::{Schedule, Stage};
+use load::{Schedule, Stage};
 use table::{StageRow, Table};
 
-/// These are the arguments of `tokentap demo`.
 #[derive(clap::Args)]
 #[command(mut_arg("slo_preset", |preset| preset.default_value("mlperf-interactive").help(PRESETS)))]
 pub struct DemoArgs {
@@ -76,7 +72,7 @@ async fn demonstrate(args: DemoArgs) -> Result<(), String> {
         slo: args.slo,
         discover: Some(false),
         replica: server::LIMITS,
-        built_in: tenants::CONFIG,
+        built_in: load::CONFIG,
         ..Flags::default()
     };
     let class = Config::load(&flags)?.classes.fallback().clone();
@@ -90,7 +86,7 @@ async fn demonstrate(args: DemoArgs) -> Result<(), String> {
     let shown = async {
         let taken = is_admin_taken.then_some(DEFAULT_ADMIN);
         output.write(table.introduction(app.addresses[0], app.admin_address, taken)).await?;
-        show(&app.metrics, schedule, start, &mut table, output).await
+        show(&app, schedule, start, &mut table, output).await
     };
     let result = tokio::select! { result = shown => result, () = signals.next() => Ok(()) };
     _ = tokio::time::timeout(REFRESH, output.write(table.close())).await;
@@ -125,7 +121,7 @@ fn simulate(
 /// Prints a row for each stage, and the forecast once it is known. On a terminal, the row is
 /// updated while the stage runs.
 async fn show(
-    metrics: &Metrics,
+    app: &App,
     schedule: Schedule,
     start: Instant,
     table: &mut Table,
@@ -140,15 +136,17 @@ async fn show(
         loop {
             sleep_until(end.min(Instant::now() + REFRESH)).await;
             let now = Instant::now();
-            let snapshot = metrics.snapshot(now.into_std());
+            let snapshot = app.metrics.snapshot(now.into_std());
             let totals = Totals::new(&snapshot);
             let waiting = snapshot.in_flight(Phase::Waiting);
             let row = StageRow::new(&totals.since(&before), waiting);
             if !is_rest {
+                app.admin.incidents().into_iter().for_each(|it| table.add_incident(it));
                 output.write(if now < end { table.live_row(&row) } else { table.add(row) }).await?;
             }
             if now >= end {
-                if let Some(forecast) = snapshot.upstreams.iter().find_map(|it| it.forecast.clone())
+                if let Some(forecast) =
+                    snapshot.upstreams.iter().find_map(|it| it.findings.forecast.clone())
                 {
                     output.write(table.add_forecast(forecast)).await?;
                 }
@@ -160,7 +158,7 @@ async fn show(
     Ok(())
 }
 
-/// This is the stream that the table is written to: standard output or standard error.
+/// The stream that the table is written to: standard output or standard error.
 #[derive(Clone, Copy)]
 struct Output {
     is_stderr: bool,

@@ -60,10 +60,6 @@ impl Forecaster {
         self.inbox().config = Some(config);
     }
 
-    pub(super) fn add(&self, record: &Record) {
-        self.add_at(record, Instant::now() - record.elapsed_seconds.0);
-    }
-
     /// The record's own time is the wall clock's, and a step of that would read as a change of load.
     pub(super) fn add_at(&self, record: &Record, arrival: Instant) {
         let ended = Ended {

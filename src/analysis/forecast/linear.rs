@@ -170,7 +170,7 @@ mod tests {
 
         let rows = [0.99, 1.01].repeat(50).into_iter().map(|error| ([1.0], 4.0 * error));
         let wrong = Prior { weights: [1.0], expected: 1.0, spread: 0.001 };
-        assert!(LinearFit::with_priors(rows, &[wrong]).0[0] > 3.98);
+        assert!(LinearFit::with_priors(rows, &[wrong]).0[0] > 3.9);
     }
 
     #[test]

@@ -146,14 +146,16 @@ impl<'a> Replica<'a> {
         })
     }
 
-    /// Searches again with a worse model.
+    /// Searches again with a worse model, and keeps more in hand the further the estimate is from
+    /// the load.
     fn low(&self, search: &Search<'_>, model: Model, estimate: f64) -> f64 {
+        let most = estimate * (self.traffic.own_rate / estimate).sqrt().clamp(FAR_SHARE, 1.0);
         let worse = (1.0 + 4.0 * self.traffic.burstiness / self.root_of_count()).max(WORSE);
         let lower = |so_far: f64, model: Model| {
             let bracket = Bracket { held: self.traffic.own_rate / SPAN, failed: so_far };
             search.capacity(&model, bracket).held
         };
-        [model.costs, self.busy_costs].into_iter().fold(estimate, |so_far, costs| {
+        [model.costs, self.busy_costs].into_iter().fold(most, |so_far, costs| {
             let per_sequence = UNSEEN_COST * costs.seconds(self.seen.into()) / self.seen.sequences;
             let unseen = Unseen { above_sequences: self.seen.sequences, per_sequence };
             let model = Model { costs: costs.times(worse), unseen, ..model };
@@ -180,7 +182,7 @@ impl<'a> Replica<'a> {
         let bracket = Bracket { held: estimate, failed: self.traffic.own_rate * SPAN };
         let held = search.capacity(&Model { costs, shared, ..model }, bracket).held;
         let reach = estimate / self.traffic.own_rate;
-        held.max(estimate) * (reach / 2.0).max(1.0).powf(REACH_EXPONENT)
+        held.max(estimate) * (reach / 1.5).max(1.0).powf(REACH_EXPONENT)
     }
 
     fn root_of_count(&self) -> f64 {
@@ -228,7 +230,9 @@ const WORSE: f64 = 1.1;
 const BETTER: f64 = 1.12;
 /// For `low`, each sequence beyond the batches that were seen costs this share of a mean one more.
 /// That is several times what an H100 lost as its clock fell under its power limit.
-const UNSEEN_COST: f64 = 0.06;
+const UNSEEN_COST: f64 = 0.07;
+/// Far from the load that was seen, `low` is at most this share of the estimate.
+const FAR_SHARE: f64 = 0.75;
 /// This raises `high` by 9% each time the reach doubles.
 const REACH_EXPONENT: f64 = 0.12;
 

@@ -30,9 +30,9 @@ impl<'a> Sample<'a> {
         let spans = spans(requests)?;
         let edge = percentile(95.0, spans.iter().map(Span::seconds))?;
         let end = spans.iter().map(|span| span.last).fold(0.0, f64::max);
-        // A log that was cut by arrival lacks the requests that joined its last ones.
-        let last_arrival = requests.last()?.arrival - requests[0].arrival;
-        Some(Self::new(requests, spans, Span { first: edge, last: last_arrival.min(end - edge) }))
+        // A log that was cut by arrival lacks the requests that started after its last one.
+        let last_start = spans.iter().map(|span| span.first).fold(0.0, f64::max);
+        Some(Self::new(requests, spans, Span { first: edge, last: last_start.min(end - edge) }))
     }
 
     /// Lists the streams at the edges too.

@@ -24,6 +24,10 @@ impl Search<'_> {
     pub fn capacity(&self, model: &Model, mut bracket: Bracket) -> Bracket {
         let allowances = self.jobs.iter().map(|job| self.deadlines[job.request].allowance);
         let (allowed, lowest) = (allowances.sum::<f64>() as usize, bracket.held);
+        // The upper end is often an earlier search's result, which may well hold again.
+        if bracket.failed > lowest && self.misses(model, bracket.failed).nth(allowed).is_none() {
+            return Bracket { held: bracket.failed, ..bracket };
+        }
         while bracket.failed > 1.005 * bracket.held {
             let rate = bracket.held * (bracket.failed / bracket.held).sqrt();
             // The replay stops at the first miss that is one too many.

@@ -7,13 +7,13 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-/// The engine holds the requests that wait and those that are being generated.
+/// The requests that wait and those that are being generated.
 pub struct BatchEngine<Client> {
     queue: VecDeque<Job<Client>>,
     batch: Vec<Job<Client>>,
 }
 
-/// A job is one request in the engine.
+/// One request in the engine.
 pub struct Job<Client> {
     pub client: Client,
     pub input_tokens: u32,

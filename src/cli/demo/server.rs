@@ -169,7 +169,7 @@ fn respond(
     response
 }
 
-/// This response body yields the pieces that the engine sends.
+/// Yields the pieces that the engine sends.
 struct ChannelBody(UnboundedReceiver<Bytes>);
 
 impl Body for ChannelBody {

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::batching::MAX_BATCH;
-use super::forecast::{self, Trial};
+use crate::analysis::diagnosis::Incident;
 use crate::analysis::forecast::{Forecast, Unknown};
 use crate::base::text::{self, duration, or_absent, percent};
 use crate::export::metrics::{Histogram, Period};
 use crate::meter::slo::Class;
 
-/// The table formats the demo's output, and remembers the rows for its conclusion.
+/// Formats the demo's output, and remembers the rows for its conclusion.
 pub struct Table {
     class: Arc<Class>,
     /// Whether the output is a terminal, on which a row can be overwritten.
@@ -23,11 +23,13 @@ pub struct Table {
     forecast: Arc<Forecast>,
     /// The index of the row after which a known forecast was shown.
     forecast_row: Option<usize>,
+    /// The last that the tap said of an incident in this round.
+    incident: Option<Incident>,
     has_heading: bool,
     has_concluded: bool,
 }
 
-/// A row holds the figures of one stage. Rates are in requests a second, and times in seconds.
+/// The figures of one stage. Rates are in requests a second, and times in seconds.
 #[derive(Clone, Copy)]
 pub struct StageRow {
     offered: f64,
@@ -68,6 +70,7 @@ impl Table {
             rows: vec![],
             forecast: Arc::new(Unknown::TooFewRequests.into()),
             forecast_row: None,
+            incident: None,
             has_heading: false,
             has_concluded: false,
         }
@@ -112,16 +115,19 @@ impl Table {
         self.line(&row) + "\n"
     }
 
-    /// Takes the tap's forecast after a row, and shows the first that is known. Later ones have
-    /// seen the steep rise, which they take for a burst.
+    /// Takes the tap's forecast after a row, and shows the first that is known.
     pub fn add_forecast(&mut self, forecast: Arc<Forecast>) -> String {
         if self.forecast_row.is_some() || self.has_concluded {
             return String::new();
         }
         self.forecast = forecast;
-        let Some(words) = forecast::announcement(&self.forecast) else { return String::new() };
+        let Some(words) = announcement(&self.forecast) else { return String::new() };
         self.forecast_row = self.rows.len().checked_sub(1);
         self.paint(YELLOW, &wrapped(&words))
+    }
+
+    pub fn add_incident(&mut self, incident: Incident) {
+        self.incident = Some(incident);
     }
 
     /// Ends a round.
@@ -144,7 +150,11 @@ impl Table {
         let rows = std::mem::take(&mut self.rows);
         let Some(sentence) = conclusion(&rows, self.class.target) else { return String::new() };
         let review = if self.has_concluded { String::new() } else { self.review(&rows) };
-        format!("\n{}{review}", self.paint(BOLD, &wrapped(&sentence)))
+        let diagnosis = self.incident.take().map(|Incident { cause, explanation, .. }| {
+            self.paint(RED, &wrapped(&format!("Diagnosis: {}. {explanation}", cause.headline())))
+        });
+        let conclusion = self.paint(BOLD, &wrapped(&sentence));
+        format!("\n{conclusion}{review}{}", diagnosis.unwrap_or_default())
     }
 
     fn review(&self, rows: &[StageRow]) -> String {
@@ -153,8 +163,7 @@ impl Table {
             has_held: row.attainment.is_some_and(|share| share >= self.class.target),
         };
         let trials: Vec<_> = rows.iter().map(trial).collect();
-        let words =
-            forecast::review(&self.forecast, self.forecast_row.unwrap_or_default(), &trials);
+        let words = review(&self.forecast, self.forecast_row.unwrap_or_default(), &trials);
         self.paint(YELLOW, &wrapped(&words))
     }
 
@@ -212,6 +221,57 @@ fn conclusion(rows: &[StageRow], target: f64) -> Option<String> {
         "Offered {offered:.0} requests a second, the server completed {throughput:.0}, {finding}, \
          with {waiting} waiting for a first token."
     ))
+}
+
+/// What one stage showed. Its load is in requests a second.
+#[derive(Clone, Copy)]
+pub(super) struct Trial {
+    pub offered: f64,
+    pub has_held: bool,
+}
+
+/// The words between the rows. There are none while the forecast is unknown.
+fn announcement(forecast: &Forecast) -> Option<String> {
+    Some(format!(
+        "Forecast, from the traffic so far: the target will be lost at {} requests a second. {}",
+        range(forecast)?,
+        forecast.explanation()
+    ))
+}
+
+/// Sets a forecast beside what happened. The tap had it at the end of the stage `made_in`.
+pub(super) fn review(forecast: &Forecast, made_in: usize, trials: &[Trial]) -> String {
+    // A stage that missed before one that held was a mishap, and not the server's limit.
+    let first_lost = trials.iter().rposition(|trial| trial.has_held).map_or(0, |last| last + 1);
+    let held = trials[..first_lost].last().map(|trial| trial.offered);
+    let lost = trials.get(first_lost).map(|trial| trial.offered);
+    let outcome = match (held, lost) {
+        (Some(held), Some(lost)) => format!("held at {held:.0} and was lost at {lost:.0}"),
+        (Some(held), None) => format!("still held at {held:.0}"),
+        (None, _) => "held at no load".into(),
+    };
+    let (Some(range), Some(low), Some(then)) = (range(forecast), forecast.low, trials.get(made_in))
+    else {
+        let advice = forecast.explanation();
+        return format!("The target {outcome}. The forecast was unknown. {advice}");
+    };
+
+    let high = forecast.high.unwrap_or(f64::INFINITY);
+    let verdict = match (held, lost) {
+        _ if made_in >= first_lost => ", so the forecast came too late",
+        (_, Some(lost)) if lost < low => ", so the forecast was too high",
+        (Some(held), _) if held > high => ", so the forecast was too low",
+        (Some(held), Some(lost)) if low <= held && lost <= high => ", so the forecast came true",
+        _ => ", which neither proves nor disproves the forecast",
+    };
+    format!(
+        "At {:.0} requests a second, the tap forecast {range}. The target {outcome}{verdict}.",
+        then.offered
+    )
+}
+
+fn range(forecast: &Forecast) -> Option<String> {
+    text::range(forecast.low, forecast.requests_per_second, forecast.high)
 }
 
 fn bar(rate: f64) -> String {
@@ -323,5 +383,40 @@ mod tests {
         assert!(said(&rows[..1]).contains("completed 20, and still met the target"));
         assert!(said(&rows[1..2]).contains("but its attainment was only 92.9%"));
         assert_eq!(said(&[]), "");
+    }
+
+    /// Stages at these loads, of which the first `held` met the target.
+    fn trials(held: usize) -> Vec<Trial> {
+        let loads = [80.0, 90.0, 110.0, 120.0, 140.0, 150.0].into_iter().enumerate();
+        loads.map(|(index, offered)| Trial { offered, has_held: index < held }).collect()
+    }
+
+    fn forecast() -> Forecast {
+        let [low, requests_per_second, high] = [100.0, 115.0, 130.0].map(Some);
+        Forecast { low, requests_per_second, high, ..Forecast::default() }
+    }
+
+    #[test]
+    fn a_forecast_comes_true_only_if_the_target_is_then_lost_within_its_range() {
+        let start = "At 80 requests a second, the tap forecast about 115 (100 to 130). The target";
+        for (held, end) in [
+            (0, "held at no load, so the forecast came too late"),
+            (1, "held at 80 and was lost at 90, so the forecast was too high"),
+            (2, "held at 90 and was lost at 110, which neither proves nor disproves the forecast"),
+            (3, "held at 110 and was lost at 120, so the forecast came true"),
+            (4, "held at 120 and was lost at 140, which neither proves nor disproves the forecast"),
+            (6, "still held at 150, so the forecast was too low"),
+        ] {
+            assert_eq!(review(&forecast(), 0, &trials(held)), format!("{start} {end}."));
+        }
+        assert!(review(&forecast(), 3, &trials(3)).ends_with("came too late."));
+    }
+
+    #[test]
+    fn an_unknown_forecast_is_not_announced_and_its_reason_is_given() {
+        let unknown = Unknown::TooFewRequests.into();
+        assert_eq!(announcement(&unknown), None);
+        let said = review(&unknown, 0, &trials(3));
+        assert!(said.contains("lost at 120. The forecast was unknown. Collect more"), "{said}");
     }
 }

@@ -4,21 +4,18 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::batching::BatchEngine;
-use super::forecast::{Trial, review};
-use super::schedule::{Schedule, Stage};
+use super::load::{HEAVY, Order, Schedule, Stage};
 use super::server;
-use super::tenants::{HEAVY, Order};
-use crate::analysis::forecast::{Goal, ReplicaLimits, Request, for_replica};
+use super::table::{Trial, review};
+use crate::analysis::forecast::{Forecast, Goal, ReplicaLimits, Request, for_replica};
 use crate::meter::slo::Preset;
 
 #[test]
 fn the_forecast_comes_while_the_load_is_below_it_and_then_comes_true() {
     let requests = first_round(|_| true);
-    let goal = Goal { objectives: Some(Preset::MlperfInteractive.objectives()), target: 0.99 };
-    let limits = server::LIMITS.over(ReplicaLimits::default());
-    // The tap looks once a second for the 2,000 requests that it needs.
-    for count in [2_000, 2_100] {
-        let forecast = for_replica(requests[..count].to_vec(), &[goal], limits);
+    // The tap looks once a second for the 500 requests that it needs.
+    for count in [500, 600, 1_100, 2_200] {
+        let forecast = forecast(&requests[..count]);
         let ready = end(&requests[count]) + FITTING_SECONDS;
         let made_in = stages().position(|stage| ready < stage.span.end.as_secs_f64()).unwrap();
         let trials = trials(&requests);
@@ -26,6 +23,13 @@ fn the_forecast_comes_while_the_load_is_below_it_and_then_comes_true() {
         assert!(trials[made_in].offered < forecast.low.unwrap(), "{said}");
         assert!(said.ends_with("came true."), "{said}");
     }
+}
+
+#[test]
+fn a_forecast_from_the_whole_round_agrees_with_it_too() {
+    let requests = first_round(|_| true);
+    let said = review(&forecast(&requests), 0, &trials(&requests));
+    assert!(!said.contains("too") && !said.contains("unknown"), "{said}");
 }
 
 #[test]
@@ -42,6 +46,11 @@ fn without_the_long_prompts_nothing_misses() {
 
 /// The time that a debug build is allowed for a forecast.
 const FITTING_SECONDS: f64 = 3.0;
+
+fn forecast(requests: &[Request]) -> Forecast {
+    let goal = Goal { objectives: Some(Preset::MlperfInteractive.objectives()), target: 0.99 };
+    for_replica(requests.to_vec(), &[goal], server::LIMITS.over(ReplicaLimits::default()))
+}
 
 fn stages() -> impl Iterator<Item = Stage> {
     Schedule::new(None).stages().take_while(|stage| !stage.is_rest)
