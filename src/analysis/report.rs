@@ -328,7 +328,7 @@ pub struct ClassReport {
     pub judged_requests: u64,
     pub attainment: Option<f64>,
     #[serde(skip)]
-    objectives: Option<Objectives>,
+    pub objectives: Option<Objectives>,
 }
 
 impl ClassReport {

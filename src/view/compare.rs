@@ -14,7 +14,7 @@ use crate::analysis::compare::{
 use crate::analysis::forecast::Forecast;
 use crate::analysis::report::{ClassReport, Obstacle, UpstreamReport};
 use crate::analysis::statistics::{Quantity, Statistics};
-use crate::base::text::{self, ShortNames, count, number, or_absent, percent};
+use crate::base::text::{self, ABSENT, ShortNames, count, number, or_absent, percent};
 
 /// All that the command prints. Serialized, it is the JSON format.
 #[derive(Serialize)]
@@ -63,10 +63,9 @@ impl CompareReport {
                 format!("Before: {}. After: {}", worst.before.label, worst.after.label),
                 Box::new([&**worst].into_iter().chain(other_upstreams).map(pair)),
             ),
-            Findings::Fleet { by, groups, .. } => (
-                format!("Each {by} against the rest"),
-                Box::new(fleet(by, groups).into_iter()),
-            ),
+            Findings::Fleet { by, groups, .. } => {
+                (format!("Each {by} against the rest"), Box::new(fleet(by, groups).into_iter()))
+            }
         };
         let subject = subject + &filter(&self.filter);
         Document { title: "tokentap compare".into(), subject, warnings: &self.warnings, articles }
@@ -110,7 +109,9 @@ fn fleet(by: &str, members: &[Member]) -> Option<Article> {
         let change = |it: Option<Change>| or_absent(it, |it| signed(it.ratio));
         vec![
             short.of(name).into(),
-            unknown.map_or(<&str>::from(finding).into(), |it| format!("unknown: {}", <&str>::from(it))),
+            unknown.map_or(<&str>::from(finding).into(), |it| {
+                format!("unknown: {}", <&str>::from(it))
+            }),
             change(ttft),
             change(tpot),
             or_absent(failures.after, percent),
@@ -144,23 +145,30 @@ fn fleet(by: &str, members: &[Member]) -> Option<Article> {
 }
 
 fn tiles(comparison: &Comparison) -> Block {
-    let Comparison { finding, threshold, failures, .. } = *comparison;
+    let Comparison { finding, threshold, failures, cached_input, .. } = *comparison;
     let latency = |quantity, change: Option<Change>| {
         let value = change.map_or("unknown".into(), |change| signed(change.ratio));
         let finding = change.map_or(Finding::Unknown, |change| Finding::of(change, threshold));
-        let tile = Tile::new(quantity_name(quantity), value, change.map(interval).unwrap_or_default());
+        let tile =
+            Tile::new(quantity_name(quantity), value, change.map(interval).unwrap_or_default());
         tile.tone(if finding == Finding::Same { Tone::Plain } else { tone(finding) })
     };
     let by = format!("by a threshold of {}", text::target(threshold));
-    let against = format!("against {}", or_absent(failures.before, percent));
-    let fails_more = comparison.worse.contains(&Harm::MoreFailures);
-    Block::Tiles(vec![
+    let share = |name, harm, Shares { before, after }| {
+        let against = format!("against {}", or_absent(before, percent));
+        let tone = if comparison.worse.contains(&harm) { Tone::Below } else { Tone::Plain };
+        Tile::new(name, or_absent(after, percent), against).tone(tone)
+    };
+    let mut tiles = vec![
         Tile::new("Finding", <&str>::from(finding), by).tone(tone(finding)),
         latency(Quantity::Ttft, comparison.ttft),
         latency(Quantity::Tpot, comparison.tpot),
-        Tile::new("Failures", or_absent(failures.after, percent), against)
-            .tone(if fails_more { Tone::Below } else { Tone::Plain }),
-    ])
+        share("Failures", Harm::MoreFailures, failures),
+    ];
+    if cached_input.before > Some(0.0) {
+        tiles.push(share("Input cached", Harm::LostCache, cached_input));
+    }
+    Block::Tiles(tiles)
 }
 
 fn tone(finding: Finding) -> Tone {
@@ -193,9 +201,15 @@ fn verdict(comparison: &Comparison, obstacle: Option<Obstacle>, than: &str) -> B
             let harms: Vec<_> = comparison.worse.iter().map(harm).collect();
             Block::Alert(format!("Worse{than}. {}", harms.join(" ")))
         }
-        Finding::Slower => Block::Alert(format!("Slower{than}. {subject} rose by more than {threshold}.")),
-        Finding::Faster => Block::Note(format!("Faster{than}. {subject} fell by more than {threshold}.")),
-        Finding::Same => Block::Note(format!("The same. {subject} rose by no more than {threshold}.")),
+        Finding::Slower => {
+            Block::Alert(format!("Slower{than}. {subject} rose by more than {threshold}."))
+        }
+        Finding::Faster => {
+            Block::Note(format!("Faster{than}. {subject} fell by more than {threshold}."))
+        }
+        Finding::Same => {
+            Block::Note(format!("The same. {subject} rose by no more than {threshold}."))
+        }
         Finding::Unknown => Block::Note(format!("Unknown. {}", advice(comparison, obstacle))),
     }
 }
@@ -265,7 +279,10 @@ fn facts(comparison: &Comparison) -> Vec<(&'static str, String)> {
 fn traffic(comparison: &Comparison) -> Option<String> {
     let TrafficChange { requests_per_second, input_tokens, output_tokens } = comparison.traffic;
     let changes = [
-        (requests_per_second, ["fewer requests a second on each replica", "more requests a second on each replica"]),
+        (
+            requests_per_second,
+            ["fewer requests a second on each replica", "more requests a second on each replica"],
+        ),
         (input_tokens, ["shorter prompts", "longer prompts"]),
         (output_tokens, ["shorter answers", "longer answers"]),
     ];
@@ -281,7 +298,8 @@ fn traffic(comparison: &Comparison) -> Option<String> {
 /// Attainment also falls with more load, so it never decides. But a reader must not miss it.
 fn lost_target(Pair { comparison, before, after }: &Pair) -> Option<Block> {
     let has_missed = |side: &SideReport| side.upstream.classes.iter().any(ClassReport::has_missed);
-    let (was, is) = before.upstream.statistics.attainment.zip(after.upstream.statistics.attainment)?;
+    let (was, is) =
+        before.upstream.statistics.attainment.zip(after.upstream.statistics.attainment)?;
     (comparison.finding > Finding::Slower && !has_missed(before) && has_missed(after)).then(|| {
         Block::Alert(format!(
             "Attainment went from {} to {}, and a target is missed. That alone decides nothing, \
@@ -294,6 +312,7 @@ fn lost_target(Pair { comparison, before, after }: &Pair) -> Option<Block> {
 
 fn side_by_side(Pair { before, after, .. }: &Pair) -> Vec<Block> {
     let rows = figures(&before.upstream).into_iter().zip(figures(&after.upstream));
+    let rows = rows.filter(|((_, was), (_, is))| was != ABSENT || is != ABSENT);
     let rows = rows.map(|((name, was), (_, is))| vec![name.into(), was, is]);
     let why = [before, after].map(|side| {
         let forecast = &side.upstream.forecast;
@@ -304,17 +323,23 @@ fn side_by_side(Pair { before, after, .. }: &Pair) -> Vec<Block> {
     });
     let notes = match why {
         [before, after] if before == after => vec![("On both forecasts", before)],
-        [before, after] => vec![("On the forecast before", before), ("On the forecast after", after)],
+        [before, after] => {
+            vec![("On the forecast before", before), ("On the forecast after", after)]
+        }
     };
     let notes = notes.into_iter().filter_map(|(lead, why)| Some(format!("{lead}: {}", why?)));
-    [Block::table(["", "Before", "After"], rows)].into_iter().chain(notes.map(Block::Note)).collect()
+    [Block::table(["", "Before", "After"], rows)]
+        .into_iter()
+        .chain(notes.map(Block::Note))
+        .collect()
 }
 
 fn figures(upstream: &UpstreamReport) -> Vec<(&'static str, String)> {
     let statistics = &upstream.statistics;
     let Statistics { ttft_seconds: ttft, tpot_seconds: tpot, workload, .. } = statistics;
     let Forecast { low, requests_per_second, high, .. } = upstream.forecast.figures;
-    let engine = upstream.engines.first().and_then(|it| Some((it.name.as_ref()?, it.version.as_deref())));
+    let engine =
+        upstream.engines.first().and_then(|it| Some((it.name.as_ref()?, it.version.as_deref())));
     vec![
         ("Engine", or_absent(engine, |(name, it)| format!("{name} {}", it.unwrap_or_default()))),
         ("Requests", count(statistics.requests)),
@@ -349,7 +374,12 @@ fn at_equal_load(comparison: &Comparison, sides: [&'static str; 2]) -> Section {
 }
 
 /// The latency against the load, and how often each side met that load.
-fn plots(quantity: Quantity, load: &'static str, levels: &[Level], [before, after]: [&'static str; 2]) -> (Option<Plot>, Option<Plot>) {
+fn plots(
+    quantity: Quantity,
+    load: &'static str,
+    levels: &[Level],
+    [before, after]: [&'static str; 2],
+) -> (Option<Plot>, Option<Plot>) {
     let is_shown = |level: &&Level| level.before.seconds.or(level.after.seconds).is_some();
     let points: Vec<_> = levels.iter().filter(is_shown).map(|level| (level.load, level)).collect();
     let shares = points.iter().flat_map(|(_, level)| [level.before.share, level.after.share]);

@@ -1,6 +1,7 @@
 //! The report's tables, and the words for its figures.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use crate::analysis::capacity::{Capacity, CapacityBound, LoadCurve, LoadLevel};
 use crate::analysis::report::{Band, ClassReport, Group, Share, UpstreamReport};
@@ -68,7 +69,8 @@ pub fn attainment(upstream: &UpstreamReport) -> Block {
     };
     let mut classes = Vec::from_iter(&upstream.classes);
     classes.sort_by_key(|class| class.attainment.is_none_or(|share| share >= class.target));
-    let mut facts: Vec<_> = classes.iter().take(MAX_CLASSES).map(|it| ("Class", describe(it))).collect();
+    let mut facts: Vec<_> =
+        classes.iter().take(MAX_CLASSES).map(|it| ("Class", describe(it))).collect();
     if classes.len() > MAX_CLASSES {
         let more = count((classes.len() - MAX_CLASSES) as u64);
         facts.push(("Other classes", format!("{more}, which --format json lists")));
@@ -82,8 +84,9 @@ pub fn attainment(upstream: &UpstreamReport) -> Block {
 
 /// As in `ttft 2.00 s, tpot 100 ms`.
 pub fn objectives(class: &ClassReport) -> Option<String> {
-    let bounds = class.objectives_seconds.as_ref().or(class.logged_objectives_seconds.as_ref())?;
-    let bounds: Vec<_> = bounds.iter().map(|(name, &it)| format!("{name} {}", duration(it))).collect();
+    let in_words =
+        |(name, bound): (_, Duration)| format!("{name} {}", duration(bound.as_secs_f64()));
+    let bounds: Vec<_> = class.objectives?.iter().map(in_words).collect();
     Some(if bounds.is_empty() { "no bound on latency".into() } else { bounds.join(", ") })
 }
 
@@ -132,7 +135,8 @@ pub fn bands(upstream: &UpstreamReport) -> Vec<Block> {
         if bands.is_empty() {
             continue;
         }
-        blocks.push(Block::table([name].into_iter().chain(header.split(',')), bands.iter().map(row)));
+        blocks
+            .push(Block::table([name].into_iter().chain(header.split(',')), bands.iter().map(row)));
         let banded: u64 = bands.iter().map(|band| band.requests).sum();
         if banded < upstream.statistics.requests {
             let others = plural(upstream.statistics.requests - banded, "request");
@@ -148,7 +152,8 @@ pub fn groups(by: &str, upstream: &UpstreamReport) -> Vec<Block> {
     let names = ShortNames::new(groups.leading().map(group_name), MAX_NAME);
     let table = |header: &str, figures: fn(&Group) -> Vec<String>| {
         let leading = groups.leading().map(|group| (names.of(group_name(group)).into(), group));
-        let rest = groups.rest().map(|(left, sum)| (format!("({} others)", count(left as u64)), sum));
+        let rest =
+            groups.rest().map(|(left, sum)| (format!("({} others)", count(left as u64)), sum));
         let rows = leading.chain(rest).map(|(name, group)| [vec![name], figures(group)].concat());
         Block::table([by].into_iter().chain(header.split(',')), rows)
     };
@@ -162,16 +167,16 @@ pub fn groups(by: &str, upstream: &UpstreamReport) -> Vec<Block> {
         notes.push("Work is the time that requests take of a full replica.".into());
     }
     if let Some(cost) = upstream.sizing.cost.as_ref().filter(|_| has_cost) {
-        header += ",Cost";
+        header += ",Cost*";
         notes.push(format!(
-            "The cost is for these {interval}, in the currency of the {} that a replica costs an \
-             hour. It is shared out by {}.",
+            "*For these {interval}, at {} an hour for a replica and in that price's currency, \
+             shared out by {}.",
             amount(cost.per_replica_hour),
             if has_work { "work" } else { "time open" }
         ));
     }
     if groups.rest().is_some() {
-        notes.push("These have the most work or misses; --format json has all.".into());
+        notes.push("The groups shown have the most work or misses; --format json has all.".into());
     }
     if by == "instance" && upstream.instances > 1 {
         notes.push("To find a slower replica, run tokentap compare --by instance.".into());
