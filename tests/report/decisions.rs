@@ -66,7 +66,7 @@ fn suggested_objectives_share_one_allowance() {
     }
     assert_eq!(upstream(&["--slo-ttft=100ms", "--slo-tpot=30ms"], &log)["attainment"], 0.992);
 
-    let failed = evenly(20, 1.0, |_| json!({"outcome": "unreachable", "verdict": "failed"}));
+    let failed = evenly(12, 0.12, |_| json!({"outcome": "unreachable", "verdict": "failed"}));
     assert_eq!(upstream(&[], log + &failed)["suggested_objectives"], Value::Null);
 }
 

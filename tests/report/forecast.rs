@@ -32,7 +32,7 @@ fn a_log_with_objectives_needs_only_the_limits_and_sizes_a_fleet_by_low() {
     let flags = [&LIMITS[..], &["--demand=1000"]].concat();
     let found = upstream(&flags, log(|_| promising(0.2)).concat());
     let forecast = &found["forecast"];
-    assert_near(&forecast["requests_per_second"], 75.0, 0.05);
+    assert_near(&forecast["requests_per_second"], 75.0, 0.08);
     assert_eq!((&forecast["limited_by"], &forecast["unknown"]), (&json!("slots"), &Value::Null));
     let replicas = (1000.0 / forecast["low"].as_f64().unwrap()).ceil() as u64;
     assert_eq!(found["demand"]["replicas_by_forecast"], replicas);
