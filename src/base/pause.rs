@@ -29,9 +29,14 @@ pub async fn watch(mut on_pause: impl FnMut(Duration)) {
     }
 }
 
+/// For how long this thread has been paused in all, up to the time `at`.
+pub fn total_until(at: Instant) -> Duration {
+    PAUSES.get().map_or(Duration::ZERO, |pauses| pauses.total_until(at))
+}
+
 /// The time `at` on this thread's running clock, which stands still during pauses.
 pub fn running_time(at: Instant) -> Instant {
-    PAUSES.get().map_or(at, |pauses| at - pauses.total_until(at))
+    at - total_until(at)
 }
 
 /// Sleeps for `length` on the running clock.
@@ -58,6 +63,8 @@ pub async fn timeout<T>(limit: Duration, work: impl Future<Output = T>) -> Optio
 #[derive(Clone, Copy)]
 struct Pauses {
     last_beat: Instant,
+    /// A beat after this time ends a pause.
+    deadline: Instant,
     /// The sum of the pauses up to the last beat.
     total: Duration,
     latest_length: Duration,
@@ -68,6 +75,7 @@ impl Pauses {
     fn new(now: Instant) -> Self {
         Self {
             last_beat: now,
+            deadline: now + SHORTEST_PAUSE,
             total: Duration::ZERO,
             latest_length: Duration::ZERO,
             latest_end: now,
@@ -77,6 +85,7 @@ impl Pauses {
     fn beat(&mut self, now: Instant) -> Option<Duration> {
         let pause = self.since_last_beat(now);
         self.last_beat = now;
+        self.deadline = now + SHORTEST_PAUSE;
         self.latest_length = pause?;
         self.latest_end = now;
         self.total += self.latest_length;
@@ -85,13 +94,16 @@ impl Pauses {
 
     /// `at` may lie in the latest pause, or in one that the heartbeat has not yet woken from.
     fn total_until(&self, at: Instant) -> Duration {
-        let later = self.latest_end.saturating_duration_since(at).min(self.latest_length);
-        self.total - later + self.since_last_beat(at).unwrap_or_default()
+        // Instants are far cheaper to compare than to subtract, and this runs for every chunk.
+        if at < self.latest_end {
+            return self.total - (self.latest_end - at).min(self.latest_length);
+        }
+        self.total + self.since_last_beat(at).unwrap_or_default()
     }
 
     /// The pause may have begun right after the last beat, so all the time since then counts.
     fn since_last_beat(&self, now: Instant) -> Option<Duration> {
-        Some(now.saturating_duration_since(self.last_beat)).filter(|&gap| gap > SHORTEST_PAUSE)
+        (now > self.deadline).then(|| now - self.last_beat)
     }
 }
 

@@ -106,7 +106,7 @@ struct Writer {
 impl Writer {
     /// Returns how many of the records were lost.
     fn write(&mut self, target: Arc<LogTarget>, records: &[Arc<Record>]) -> u64 {
-        let mut lines = Vec::new();
+        let mut lines = Vec::with_capacity(records.len() * USUAL_LINE);
         for record in records {
             // Writing to memory cannot fail, and a record has no value that JSON lacks.
             _ = serde_json::to_writer(&mut lines, record);
@@ -188,5 +188,6 @@ fn ends_mid_line(path: &Path) -> bool {
     last().is_some_and(|byte| byte != *b"\n")
 }
 
+const USUAL_LINE: usize = 1 << 10;
 /// This many records take about 8 MiB.
 const CAPACITY: usize = 8192;

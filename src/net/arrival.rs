@@ -48,12 +48,19 @@ fn receive(tcp: &TcpStream, buffer: &mut [u8]) -> io::Result<Received> {
     let mut control = ControlBuffer([0; 64]);
     let message =
         recvmsg::<()>(tcp.as_raw_fd(), &mut buffers, Some(&mut control.0), MsgFlags::empty())?;
-    let clock = WallClock::read();
     let at = match message.cmsgs().map(|mut messages| messages.next()) {
-        Ok(Some(ControlMessageOwned::ScmTimestampns(stamp))) => clock.instant_of(stamp.into()),
-        _ => clock.latest.steady,
+        Ok(Some(ControlMessageOwned::ScmTimestampns(stamp))) => instant_of(stamp.into()),
+        _ => Instant::now(),
     };
     Ok(Received { length: message.bytes, at })
+}
+
+fn instant_of(stamp: Duration) -> Instant {
+    let now = Instant::now();
+    // A stamp that is fresh by the last reading shows that the clock has not been set since.
+    let at = WALL_CLOCK.get().and_then(|clock| clock.latest.instant_of(stamp));
+    at.filter(|&at| at <= now && now < at + SMALLEST_STEP)
+        .unwrap_or_else(|| WallClock::read_at(now).instant_of(stamp))
 }
 
 /// Relates the wall clock, which the kernel's stamps follow and which can be set, to the steady one.
@@ -65,8 +72,7 @@ pub(super) struct WallClock {
 }
 
 impl WallClock {
-    pub(super) fn read() -> Self {
-        let steady = Instant::now();
+    pub(super) fn read_at(steady: Instant) -> Self {
         let now = Reading { steady, wall: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() };
         let first = Self { latest: now, before_step: None };
         let clock = WALL_CLOCK.get().map_or(first, |clock| clock.after(now));

@@ -111,7 +111,7 @@ pub struct Received {
 /// A thread that receives must call this often, so that it knows the wall clock from before a step.
 pub fn watch_wall_clock() {
     #[cfg(target_os = "linux")]
-    super::arrival::WallClock::read();
+    super::arrival::WallClock::read_at(Instant::now());
 }
 
 /// Lends out the thread's one read buffer, which stays warm in the cache. Calls must not nest.

@@ -18,7 +18,7 @@ use super::discovery::Server;
 use super::exchange::{CloseOnDrop, Exchange, ExchangeContext, RequestBody};
 use super::headers::{self, RequestKind};
 use super::local::Signal;
-use super::observe::Observation;
+use super::observe::Draft;
 use super::relay::{Relay, RelaySlot};
 use super::stopwatch::Stopwatch;
 use super::websocket::Handshake;
@@ -65,8 +65,8 @@ pub(super) async fn forward(
     let is_refused = permit.is_refused() || client.is_refused();
     let size = body.size_hint();
     let stopwatch = Stopwatch::new(start);
-    let observed = Observation::of_http(&head, server, &loaded.rules, &proxy.recorder, &stopwatch)
-        .map(|observation| observation.open(&thread.requests, &proxy.recorder, start));
+    let observed = Draft::of_http(&head, server, &loaded.rules, &proxy.recorder, &stopwatch)
+        .map(|draft| draft.open(&thread, start));
     let handshake = Handshake::offer(&head, server, &loaded.rules);
     let may_stream = observed.as_ref().is_some_and(|observed| observed.get().may_stream());
     let relay_slot = relay_slot.filter(|_| may_stream && head.version == Version::HTTP_11);

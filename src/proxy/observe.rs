@@ -26,8 +26,9 @@ pub(super) use recorder::Recorder;
 pub(super) use rules::Rules;
 
 use super::discovery::{Known, Server};
-use super::local::{Registration, Registry};
+use super::local::Registration;
 use super::stopwatch::Stopwatch;
+use super::worker::ThreadState;
 use crate::export::metrics::{Batch, OpenRequests, RequestMetrics};
 use crate::meter::lifecycle::DISCARD_TIME;
 use crate::meter::record::{Fault, Operation, Phase, Progress, Seconds, Verdict, name_from};
@@ -38,6 +39,120 @@ use labels::{BodyState, first_value, non_empty};
 use recorder::Unrecorded;
 use rules::Unmetered;
 use trace::Sampling;
+
+/// A request of which nothing is counted yet. On a WebSocket, any message may turn out to be one.
+pub(super) struct Draft(Rc<RefCell<Observation>>);
+
+impl Draft {
+    /// Returns `None` if the request is not metered.
+    pub(super) fn of_http(
+        head: &request::Parts,
+        server: &Server,
+        rules: &Arc<Rules>,
+        recorder: &Recorder,
+        stopwatch: &Rc<Stopwatch>,
+    ) -> Option<Self> {
+        let route = rules.route(&head.method, head.uri.path());
+        if matches!(route, Err(Unmetered::UnknownPath)) {
+            recorder.metrics.count_unmetered_post(&server.endpoint.config.name);
+        }
+        let (route, headers) = (route.ok()?, &head.headers);
+        let client_values = ClientValues::new(headers, rules);
+        Some(Self::new(
+            route,
+            Source { server, rules, headers, client_values, stopwatch },
+            recorder,
+            true,
+        ))
+    }
+
+    /// `is_countable` says whether a tokenizer could count its text.
+    pub(super) fn new(
+        route: Route,
+        source: Source<'_>,
+        recorder: &Recorder,
+        is_countable: bool,
+    ) -> Self {
+        let Source { server, rules, headers, client_values, stopwatch } = source;
+        let known = server.known();
+        let header = |name: &str| non_empty(headers, name);
+        let keeps_text = is_countable && rules.has_tokenizer(&known);
+        let text_budget = keeps_text.then_some(recorder.text_budget());
+        let mut meter = Meter::new(route, &header, recorder.decoder_budgets(), text_budget);
+        meter.served_by(known.facts.clone());
+        if let Some(fields) = &rules.fields {
+            meter.look_for(fields.clone());
+        }
+        let (sampling, trace_id) = Sampling::start(headers, rules.span_share);
+        Self(Rc::new(RefCell::new(Observation {
+            meter,
+            metrics: None,
+            rules: rules.clone(),
+            server: known,
+            context: Context {
+                time: Timestamp::UNIX_EPOCH,
+                instance: rules.instance.clone(),
+                upstream: server.endpoint.config.name.clone(),
+                labels: Default::default(),
+                in_flight_at_start: 0,
+                waiting_at_start: 0,
+                request_id: header("x-request-id").map(|id| name_from(id).into()),
+                upstream_request_id: None,
+                trace_id,
+            },
+            sampling,
+            client_values,
+            class: Classification::AwaitingBody { response_head_at: None },
+            stopwatch: stopwatch.clone(),
+            origin: None,
+            early_read_wait: Duration::ZERO,
+            has_panicked: false,
+        })))
+    }
+
+    pub(super) fn read_request(&self, bytes: &[u8]) {
+        self.0.borrow_mut().read_request(bytes);
+    }
+
+    pub(super) fn open(self, thread: &ThreadState, now: Instant) -> Observed {
+        let observed = Observed(thread.requests.register(self.0));
+        let mut observation = observed.get();
+        // The tap may have read the request late.
+        let time = Timestamp::now();
+        observation.context.time =
+            time.checked_sub(observation.arrival().elapsed()).unwrap_or(time);
+        observation.count_start_if_inference(&thread.proxy.recorder, now);
+        drop(observation);
+        observed
+    }
+
+    /// Opens a request that began at `origin` on a WebSocket, and whose message has been read.
+    pub(super) fn open_on_websocket(
+        self,
+        thread: &ThreadState,
+        origin: Moment,
+        upstream_request_id: Option<Box<str>>,
+        now: Instant,
+    ) -> Observed {
+        self.0.borrow_mut().origin = Some(Box::new(origin));
+        let observed = self.open(thread, now);
+        let mut observation = observed.get();
+        observation.context.upstream_request_id = upstream_request_id;
+        observation.meter.accept_on_socket();
+        observation.request_end(now);
+        drop(observation);
+        observed
+    }
+}
+
+/// What a request takes from the head that brought it, or that opened its WebSocket.
+pub(super) struct Source<'a> {
+    pub(super) server: &'a Server,
+    pub(super) rules: &'a Arc<Rules>,
+    pub(super) headers: &'a HeaderMap,
+    pub(super) client_values: ClientValues,
+    pub(super) stopwatch: &'a Rc<Stopwatch>,
+}
 
 /// An open request, which its thread's tick judges and a listing shows.
 pub(super) struct Observed(Registration<RefCell<Observation>>);
@@ -85,113 +200,7 @@ enum Classification {
     Chosen(Arc<Class>),
 }
 
-/// What a request takes from the head that brought it, or that opened its WebSocket.
-pub(super) struct Source<'a> {
-    pub(super) server: &'a Server,
-    pub(super) rules: &'a Arc<Rules>,
-    pub(super) headers: &'a HeaderMap,
-    pub(super) client_values: ClientValues,
-    pub(super) stopwatch: &'a Rc<Stopwatch>,
-}
-
 impl Observation {
-    /// Returns `None` if the request is not metered.
-    pub(super) fn of_http(
-        head: &request::Parts,
-        server: &Server,
-        rules: &Arc<Rules>,
-        recorder: &Recorder,
-        stopwatch: &Rc<Stopwatch>,
-    ) -> Option<Self> {
-        let route = rules.route(&head.method, head.uri.path());
-        if matches!(route, Err(Unmetered::UnknownPath)) {
-            recorder.metrics.count_unmetered_post(&server.endpoint.config.name);
-        }
-        let (route, headers) = (route.ok()?, &head.headers);
-        let client_values = ClientValues::new(headers, rules);
-        Some(Self::new(
-            route,
-            Source { server, rules, headers, client_values, stopwatch },
-            recorder,
-            true,
-        ))
-    }
-
-    /// Nothing of it is counted until [`Self::open`]. `is_countable` says whether a tokenizer could
-    /// count its text.
-    pub(super) fn new(
-        route: Route,
-        source: Source<'_>,
-        recorder: &Recorder,
-        is_countable: bool,
-    ) -> Self {
-        let Source { server, rules, headers, client_values, stopwatch } = source;
-        let known = server.known();
-        let header = |name: &str| non_empty(headers, name);
-        let keeps_text = is_countable && rules.has_tokenizer(&known);
-        let text_budget = keeps_text.then_some(recorder.text_budget());
-        let mut meter = Meter::new(route, &header, recorder.decoder_budgets(), text_budget);
-        meter.served_by(known.facts.clone());
-        if let Some(fields) = &rules.fields {
-            meter.look_for(fields.clone());
-        }
-        let (sampling, trace_id) = Sampling::start(headers, rules.span_share);
-        Self {
-            meter,
-            metrics: None,
-            rules: rules.clone(),
-            server: known,
-            context: Context {
-                time: Timestamp::UNIX_EPOCH,
-                instance: rules.instance.clone(),
-                upstream: server.endpoint.config.name.clone(),
-                labels: Default::default(),
-                in_flight_at_start: 0,
-                waiting_at_start: 0,
-                request_id: header("x-request-id").map(|id| name_from(id).into()),
-                upstream_request_id: None,
-                trace_id,
-            },
-            sampling,
-            client_values,
-            class: Classification::AwaitingBody { response_head_at: None },
-            stopwatch: stopwatch.clone(),
-            origin: None,
-            early_read_wait: Duration::ZERO,
-            has_panicked: false,
-        }
-    }
-
-    pub(super) fn open(
-        mut self,
-        registry: &Registry<RefCell<Self>>,
-        recorder: &Recorder,
-        now: Instant,
-    ) -> Observed {
-        // The tap may have read the request late.
-        let time = Timestamp::now();
-        self.context.time = time.checked_sub(self.arrival().elapsed()).unwrap_or(time);
-        self.count_start_if_inference(recorder, now);
-        Observed(registry.register(Rc::new(RefCell::new(self))))
-    }
-
-    /// Opens a request that began at `origin` on a WebSocket, and whose message has been read.
-    pub(super) fn open_on_websocket(
-        mut self,
-        origin: Moment,
-        upstream_request_id: Option<Box<str>>,
-        registry: &Registry<RefCell<Self>>,
-        recorder: &Recorder,
-        now: Instant,
-    ) -> Observed {
-        self.origin = Some(Box::new(origin));
-        self.context.upstream_request_id = upstream_request_id;
-        let observed = self.open(registry, recorder, now);
-        observed.get().meter.accept_on_socket();
-        observed.get().request_end(now);
-        observed
-    }
-
     pub(super) fn arrival(&self) -> Instant {
         self.stopwatch.start()
             + self.origin.as_ref().map_or(Duration::ZERO, |origin| origin.elapsed)
@@ -202,8 +211,7 @@ impl Observation {
         self.count_start_if_inference(recorder, now);
     }
 
-    /// Reads a piece of the request, without counting its start.
-    pub(super) fn read_request(&mut self, bytes: &[u8]) {
+    fn read_request(&mut self, bytes: &[u8]) {
         if self.has_panicked {
             return;
         }

@@ -4,14 +4,14 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use crate::base::pause::running_time;
+use crate::base::pause;
 use crate::meter::{ClientWait, Moment, Wait};
 
 /// Times an exchange or a WebSocket from its start, with the tap's pauses and the client's waits.
 pub(super) struct Stopwatch {
     start: Instant,
-    /// The start on the running clock, which leaves the tap's pauses out.
-    running_start: Instant,
+    /// The sum of the tap's pauses before the start.
+    earlier_pauses: Duration,
     waits: RefCell<ClientWait>,
     /// No bytes are dated earlier than this. The kernel's time of arrival can lie before what the
     /// meter has already been told, such as the end of a wait for the client.
@@ -24,7 +24,7 @@ impl Stopwatch {
     pub(super) fn new(start: Instant) -> Rc<Self> {
         Rc::new(Self {
             start,
-            running_start: running_time(start),
+            earlier_pauses: pause::total_until(start),
             waits: RefCell::default(),
             not_before: Cell::new(start),
             unread_since: Cell::new(None),
@@ -37,7 +37,10 @@ impl Stopwatch {
 
     pub(super) fn moment(&self, now: Instant) -> Moment {
         let elapsed = now.saturating_duration_since(self.start);
-        self.waits.borrow().moment(self.running_for(now).min(elapsed)).with_pauses_until(elapsed)
+        self.waits
+            .borrow()
+            .moment(elapsed.saturating_sub(self.paused(now)))
+            .with_pauses_until(elapsed)
     }
 
     /// Returns `time`, or a later one that was given before.
@@ -82,6 +85,10 @@ impl Stopwatch {
     }
 
     fn running_for(&self, now: Instant) -> Duration {
-        running_time(now).saturating_duration_since(self.running_start)
+        now.saturating_duration_since(self.start).saturating_sub(self.paused(now))
+    }
+
+    fn paused(&self, now: Instant) -> Duration {
+        pause::total_until(now).saturating_sub(self.earlier_pauses)
     }
 }

@@ -1,6 +1,7 @@
 //! The request log and the diagnostics: what they hold, and that no trouble of theirs is traffic's.
 
 use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
 use std::process::Command;
 
 use crate::support::*;
@@ -143,6 +144,27 @@ async fn a_blocked_pipe_holds_up_neither_the_start_nor_traffic_nor_the_exit() {
     tap.shows_above("meter_faults_total reason=log_queue_full", 106.0).await;
     tap.stop().await;
     tap.says("lines are lost").await;
+}
+
+#[tokio::test]
+async fn a_shutdown_waits_for_a_pipe_whose_reader_needs_longer_for_a_batch_than_its_patience() {
+    let (reader, writer) = std::io::pipe().unwrap();
+    let mut setup = Setup::new(Upstream::healthy()).args(["--request-log", "-"]);
+    setup.command.stdout(writer);
+    let mut tap = setup.start();
+    let mut client = tap.connect().await;
+    for _ in 0..300 {
+        client.ask(chat()).await;
+    }
+    drop(client);
+    tap.signal(Signal::TERM);
+    let mut count = 0;
+    for _line in BufReader::with_capacity(1024, reader).lines() {
+        count += 1;
+        pause(if count < 110 { 100 } else { 0 }).await;
+    }
+    assert_eq!(count, 300);
+    tap.exits().await;
 }
 
 #[tokio::test]

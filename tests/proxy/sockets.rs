@@ -429,3 +429,17 @@ async fn the_wait_behind_events_that_the_client_has_not_read_is_no_slow_start() 
     tokio::join!(socket.server.send(&answer), reading);
     tap.logs(json!({"outcome": "completed", "verdict": "excluded"})).await;
 }
+
+#[tokio::test]
+async fn a_shutdown_logs_more_open_requests_than_the_logs_queue_usually_holds() {
+    let (mut tap, upstream) = Tap::with_upstream("[shutdown]\ndrain = '100ms'");
+    let mut sockets = Vec::new();
+    for _ in 0..100 {
+        let mut socket = Socket::open(&tap, &upstream, RESPONSES).await;
+        pass(&mut socket.client, &mut socket.server, &text(create("m")).repeat(128)).await;
+        sockets.push(socket);
+    }
+    tap.shows("requests_started_total", 12_800).await;
+    tap.stop().await;
+    assert_eq!(tap.lines("requests.jsonl").len(), 12_800);
+}

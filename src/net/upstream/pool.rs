@@ -188,13 +188,9 @@ impl<B: PutBack> UpstreamPool<B> {
     }
 
     fn lend(&self, connection: Connection<B>, now: Instant) -> PooledConnection<B> {
-        let loan = Loan { earlier_pauses: pauses_until(now), home: self.0.clone() };
+        let loan = Loan { earlier_pauses: pause::total_until(now), home: self.0.clone() };
         PooledConnection { connection, loan }
     }
-}
-
-fn pauses_until(now: Instant) -> Duration {
-    now - pause::running_time(now)
 }
 
 /// A connection that a request is using.
@@ -275,7 +271,7 @@ impl<B: PutBack> PooledConnection<B> {
     /// Returns the connection to the pool. Both bodies must have ended.
     pub fn release(self, now: Instant) {
         // The upstream's idle time runs on while the tap is paused, and may have begun before that.
-        let idle_since = now - pauses_until(now).saturating_sub(self.loan.earlier_pauses);
+        let idle_since = now - pause::total_until(now).saturating_sub(self.loan.earlier_pauses);
         match self.connection {
             Connection::Http1(connection) if connection.keep_alive().is_zero() => {}
             Connection::Http1(connection) => {

@@ -2,12 +2,12 @@
 
 use std::num::NonZeroU64;
 
-use hyper::HeaderMap;
+use hyper::header::{HeaderMap, HeaderName};
 
 use crate::export::otlp::SpanOrigin;
 use crate::meter::record::Verdict;
 
-/// Says whether a request gets a span.
+/// Whether a request gets a span.
 ///
 /// The tap makes up a trace's id only once the span is sure, so that no line of the log and no
 /// exemplar leads to a trace that the tap never meant to send.
@@ -76,7 +76,7 @@ struct TraceParent<'a> {
 impl<'a> TraceParent<'a> {
     /// A request with two of these headers has no parent.
     fn of(headers: &'a HeaderMap) -> Option<Self> {
-        let mut values = headers.get_all("traceparent").iter();
+        let mut values = headers.get_all(&TRACEPARENT).iter();
         let only = values.next().filter(|_| values.next().is_none())?;
         Self::parse(only.to_str().ok()?)
     }
@@ -100,6 +100,8 @@ impl<'a> TraceParent<'a> {
         })
     }
 }
+
+static TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
 
 #[cfg(test)]
 mod tests {

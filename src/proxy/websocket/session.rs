@@ -12,7 +12,7 @@ use crate::meter::wire::{
     Envelope, EnvelopeReader, EventKind, Item, MessageReader, ResponseState, ResponseStatus, Route,
 };
 use crate::meter::{Ending, Moment};
-use crate::proxy::observe::{ClientValues, Observation, Recorder, Rules, Source};
+use crate::proxy::observe::{ClientValues, Draft, Recorder, Rules, Source};
 use crate::proxy::stopwatch::Stopwatch;
 use crate::proxy::worker::ThreadState;
 
@@ -38,7 +38,7 @@ pub(super) struct Session {
     turn_end: Option<Moment>,
     client_envelope: EnvelopeReader,
     /// The client's current message, for as long as it may turn out to be a request.
-    draft: Option<Box<Observation>>,
+    draft: Option<Draft>,
     server_envelope: EnvelopeReader,
     server_message: Option<MessageReader>,
     /// Whether an unreadable message has been counted while no request was open.
@@ -73,7 +73,7 @@ impl Session {
         self.client_envelope.feed(text);
         let draft = self.draft.take();
         if self.client_envelope.may_be_request() {
-            let mut draft = draft.unwrap_or_else(|| self.observe(Operation::Chat, None));
+            let draft = draft.unwrap_or_else(|| self.new_draft(Operation::Chat, None));
             draft.read_request(text);
             self.draft = Some(draft);
         }
@@ -88,8 +88,8 @@ impl Session {
                 return self.start(draft, &event, when.at, when);
             }
             (Some(EventKind::AudioCommit), _) if event.is_final => {
-                let observation = self.observe(Operation::Transcription, None);
-                return self.start(observation, &event, when.at, when);
+                let draft = self.new_draft(Operation::Transcription, None);
+                return self.start(draft, &event, when.at, when);
             }
             (Some(EventKind::AudioAppend), _) => return Ok(()),
             (Some(EventKind::Session), _) => self.model = event.model.or(self.model.take()),
@@ -127,9 +127,9 @@ impl Session {
         }
         match event.kind {
             Some(EventKind::ResponseStart) => {
-                let observation = self.observe(Operation::Chat, event.model.as_ref());
+                let draft = self.new_draft(Operation::Chat, event.model.as_ref());
                 let start = self.turn_end.take().unwrap_or(when.at);
-                self.start(observation, &event, start, when)?;
+                self.start(draft, &event, start, when)?;
                 self.deliver(self.responses.open.len() - 1, &event, message, when);
             }
             Some(EventKind::Session) => self.model = event.model.or(self.model.take()),
@@ -170,8 +170,7 @@ impl Session {
         &self.thread.proxy.recorder
     }
 
-    /// Makes an observation that is not counted yet.
-    fn observe(&mut self, operation: Operation, model: Option<&String>) -> Box<Observation> {
+    fn new_draft(&mut self, operation: Operation, model: Option<&String>) -> Draft {
         self.follow_reload();
         let Handshake { server, api, query_model, headers, .. } = &*self.handshake;
         let model = model.or(query_model.as_ref()).or(self.model.as_ref());
@@ -179,7 +178,7 @@ impl Session {
         let (rules, stopwatch, client_values) =
             (&self.rules, &self.stopwatch, self.client_values.clone());
         let source = Source { server, rules, headers, client_values, stopwatch };
-        Box::new(Observation::new(route, source, self.recorder(), self.is_countable()))
+        Draft::new(route, source, self.recorder(), self.is_countable())
     }
 
     /// Takes the newest classes and labels, and what is now known of the same server.
@@ -207,7 +206,7 @@ impl Session {
 
     fn start(
         &mut self,
-        observation: Box<Observation>,
+        draft: Draft,
         event: &Envelope,
         start: Moment,
         when: When,
@@ -219,13 +218,7 @@ impl Session {
             return Err(Fault::TooManyResponses);
         };
         let id = self.handshake.upstream_request_id.clone();
-        let observed = observation.open_on_websocket(
-            start,
-            id,
-            &self.thread.requests,
-            &proxy.recorder,
-            when.now,
-        );
+        let observed = draft.open_on_websocket(&self.thread, start, id, when.now);
         self.responses.open.push(Response {
             observed,
             _admitted,
