@@ -5,7 +5,7 @@ use std::io::Write;
 use bytes::Bytes;
 use fastrand::Rng;
 
-/// A delivery is the form in which a request asks for its answer.
+/// The form in which a request asks for its answer.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Delivery {
     Whole,
@@ -13,7 +13,7 @@ pub enum Delivery {
     StreamWithoutUsage,
 }
 
-/// A prompt is a request's body, made ahead of time so that sending it costs only the write.
+/// A request's body, made ahead of time so that sending it costs only the write.
 #[derive(Clone)]
 pub struct Prompt {
     pub body: Bytes,
@@ -44,7 +44,7 @@ impl Prompt {
     }
 }
 
-/// This writes the parts of one answer.
+/// Writes the parts of one answer.
 pub struct Answer {
     /// The fields that open every chunk, up to the comma after `model`.
     opening: String,

@@ -209,7 +209,7 @@ pub struct Call {
     pub token_span: Option<(Instant, Instant)>,
 }
 
-/// This says how a request ended, as its client saw it.
+/// How a request ended, as its client saw it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum CallEnd {
     Whole,

@@ -15,7 +15,7 @@ use crate::exchange::{Exchange, Reply};
 /// The clients tell the upstream what to do through this shared state, not over the wire.
 #[derive(Default)]
 pub struct Control {
-    /// This wakes every idle connection and every stream between two tokens, which then end.
+    /// Wakes every idle connection and every stream between two tokens, which then end.
     pub crash: Notify,
     requests: Mutex<Requests>,
     http2: Mutex<Http2Faults>,
@@ -102,7 +102,7 @@ struct Requests {
     repeated: Option<u64>,
 }
 
-/// These are the ways in which the HTTP/2 upstreams turn requests away, and how often they have.
+/// The ways in which the HTTP/2 upstreams turn requests away, and how often they have.
 #[derive(Default)]
 pub struct Http2Faults {
     /// The most streams on each connection that opens from now on.
@@ -115,7 +115,7 @@ pub struct Http2Faults {
     pub goaways: Vec<Instant>,
 }
 
-/// This is a way for an HTTP/2 server to retire a connection. Open streams finish in both.
+/// A way for an HTTP/2 server to retire a connection. Open streams finish in both.
 #[derive(Clone, Copy)]
 pub enum Goaway {
     /// A warning comes first, and requests that are on their way are still served.

@@ -50,7 +50,7 @@ pub enum Reply {
     Silence,
 }
 
-/// This describes a streamed answer: when its tokens are due, and how it ends.
+/// A streamed answer: when its tokens are due, and how it ends.
 #[derive(Clone, Copy, Debug)]
 pub struct Stream {
     pub first_token: Instant,
@@ -59,7 +59,7 @@ pub struct Stream {
     pub ending: StreamEnd,
 }
 
-/// This says what follows a stream's last token.
+/// What follows a stream's last token.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum StreamEnd {
     Finish,

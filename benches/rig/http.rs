@@ -15,7 +15,7 @@ use tokio::time::sleep;
 
 use crate::transport::Socket;
 
-/// A connection is a socket with a read buffer, for a client or for the upstream.
+/// A socket with a read buffer, for a client or for the upstream.
 pub struct Connection {
     stream: Socket,
     buffer: BytesMut,
@@ -136,7 +136,7 @@ impl Connection {
     }
 }
 
-/// This is what the rig needs of a request's or a response's head.
+/// What the rig needs of a request's or a response's head.
 pub struct Head {
     pub status: Option<u16>,
     pub request_id: Option<u64>,
@@ -163,14 +163,14 @@ impl Head {
     }
 }
 
-/// This is a reader's position in a body, with the bytes that are left of the body or the chunk.
+/// A reader's position in a body, with the bytes that are left of the body or the chunk.
 pub enum Body {
     Length(usize),
     ChunkSize,
     Chunk(usize),
 }
 
-/// This is a loopback port that stays reserved while nothing listens on it.
+/// A loopback port that stays reserved while nothing listens on it.
 ///
 /// The socket is bound but never listens: connections are refused, the kernel gives the port to
 /// nobody else, and a server that sets `SO_REUSEADDR` can take it.

@@ -74,7 +74,7 @@ impl Workload {
     }
 }
 
-/// A load is a workload that is running.
+/// A workload that is running.
 pub struct Load {
     clients: JoinSet<Result<Vec<Call>>>,
     progress: Progress,
@@ -125,7 +125,7 @@ impl Load {
     }
 }
 
-/// These are the answers and the tokens that reached the clients during some time.
+/// The answers and the tokens that reached the clients during some time.
 #[derive(Default)]
 pub struct Arrivals {
     pub requests: usize,
@@ -148,7 +148,7 @@ struct Counts {
     arrivals: Arrivals,
 }
 
-/// This is one client of a load.
+/// One client of a load.
 struct LoadClient {
     client: Client,
     workload: Workload,

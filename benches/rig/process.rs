@@ -11,7 +11,7 @@ use rustix::process::{Pid, Resource, Signal, getrlimit, kill_process, setrlimit}
 
 use crate::{Result, TIMEOUT};
 
-/// This is a child process, which is stopped when this value is dropped.
+/// A child process, which is stopped when this value is dropped.
 pub struct Process {
     child: Child,
     output: PathBuf,
@@ -85,7 +85,7 @@ impl Drop for Process {
     }
 }
 
-/// This is a process and its children, by their folders in `/proc`. Its figures are sums over them.
+/// A process and its children, by their folders in `/proc`. Its figures are sums over them.
 #[derive(Default)]
 pub struct ProcessTree(Vec<PathBuf>);
 
@@ -120,7 +120,7 @@ impl ProcessTree {
     }
 }
 
-/// This holds the nanoseconds for which each thread has run, in user space and in the kernel.
+/// The nanoseconds for which each thread has run, in user space and in the kernel.
 pub struct CpuReading(HashMap<PathBuf, u64>);
 
 impl CpuReading {
@@ -136,7 +136,7 @@ impl CpuReading {
     }
 }
 
-/// These are the CPU cores on which a proxy may run.
+/// The CPU cores on which a proxy may run.
 #[derive(Clone, Copy)]
 pub struct Cores {
     first: u32,

@@ -12,7 +12,7 @@ use crate::Result;
 use crate::process::{Cores, stream_limit};
 use crate::transport::Protocol;
 
-/// A proxy is a program to measure, which stands between the clients and the upstream.
+/// A program to measure, which stands between the clients and the upstream.
 #[derive(Clone)]
 pub struct Proxy {
     pub name: String,
@@ -80,7 +80,7 @@ impl Proxy {
     }
 }
 
-/// This says which program a proxy is. `Direct` is none, as a baseline.
+/// Which program a proxy is. `Direct` is none, as a baseline.
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum ProxyKind {
     Direct,

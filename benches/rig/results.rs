@@ -47,7 +47,7 @@ pub enum Rating {
     MissesMust,
 }
 
-/// These are all the samples of a run, in the order in which they were taken.
+/// All the samples of a run, in the order in which they were taken.
 #[derive(Default)]
 pub struct Samples(Vec<Sample>);
 
@@ -154,7 +154,7 @@ pub struct Row {
     pub figures: Vec<Figure>,
 }
 
-/// A figure is one proxy's result for one measure.
+/// One proxy's result for one measure.
 #[derive(Serialize)]
 pub struct Figure {
     pub name: String,
@@ -186,7 +186,7 @@ impl fmt::Display for Ratio {
     }
 }
 
-/// A spread is the median and the range over the rounds.
+/// The median and the range over the rounds.
 #[derive(Clone, Copy, Serialize)]
 pub struct Spread {
     pub median: f64,

@@ -66,7 +66,7 @@ pub async fn run(options: &Options, tap: &Proxy) -> Result<()> {
     Ok(())
 }
 
-/// This is the soak of one tap, and of those that replace it.
+/// The soak of one tap, and of those that replace it.
 struct Soak {
     plan: Plan,
     taps: Taps,

@@ -12,7 +12,7 @@ use tokio::time::timeout;
 use crate::http::Connection;
 use crate::{Result, TIMEOUT};
 
-/// This holds one scrape: the value of each series, by its name and labels as they were written.
+/// One scrape: the value of each series, by its name and labels as they were written.
 #[derive(Default)]
 pub struct Metrics(HashMap<String, f64>);
 
@@ -97,7 +97,7 @@ pub async fn get(admin: SocketAddr, path: &str) -> Result<Vec<u8>> {
     timeout(TIMEOUT, fetch).await.map_err(|_| format!("{path} did not answer"))?
 }
 
-/// A record is one line of the request log.
+/// One line of the request log.
 #[derive(Deserialize)]
 pub struct Record {
     request_id: String,

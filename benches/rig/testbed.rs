@@ -21,7 +21,7 @@ use crate::transport::{Certificate, Protocol};
 use crate::upstream::Upstream;
 use crate::{Result, TIMEOUT, wait_until};
 
-/// A testbed is one running proxy with its upstream and its files. Dropping it stops them.
+/// One running proxy with its upstream and its files. Dropping it stops them.
 pub struct Testbed {
     /// This field comes first, so that the process stops before its upstream is dropped.
     pub instance: Instance,

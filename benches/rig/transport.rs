@@ -18,7 +18,7 @@ use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
 use crate::Result;
 
-/// A protocol is what one side of a proxy speaks.
+/// What one side of a proxy speaks.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Protocol {
     pub tls: bool,
@@ -50,7 +50,7 @@ impl Protocol {
     }
 }
 
-/// This is a self-signed certificate for loopback, which every server shows and every client trusts.
+/// A self-signed certificate for loopback, which every server shows and every client trusts.
 pub struct Certificate(CertifiedKey<KeyPair>);
 
 impl Certificate {
@@ -96,7 +96,7 @@ impl Certificate {
     }
 }
 
-/// A socket is a TCP stream, with or without TLS.
+/// A TCP stream, with or without TLS.
 pub enum Socket {
     Plain(TcpStream),
     Tls(Box<TlsStream<TcpStream>>),

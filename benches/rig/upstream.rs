@@ -19,7 +19,7 @@ use crate::control::Control;
 use crate::http::Port;
 use crate::transport::{Certificate, Protocol, Socket};
 
-/// This is the mock server. Until it is dropped, it listens on a loopback port for each protocol.
+/// The mock server. Until it is dropped, it listens on a loopback port for each protocol.
 pub struct Upstream {
     ports: Vec<(Port, Server)>,
     control: Arc<Control>,

@@ -101,7 +101,7 @@ impl AsyncWrite for Stream {
 /// The result of one read.
 #[derive(Clone, Copy)]
 pub struct Received {
-    /// This is 0 at the end of the stream.
+    /// Zero at the end of the stream.
     pub length: usize,
     /// When the last of the bytes arrived. It is the kernel's time where the kernel gives one, and
     /// otherwise the time of the read.

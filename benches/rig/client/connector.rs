@@ -136,7 +136,7 @@ fn was_not_processed(error: &h2::Error) -> bool {
     error.is_remote() && error.reason() == Some(goodbye)
 }
 
-/// This is the body of a response, as it arrives.
+/// The body of a response, as it arrives.
 pub(super) enum Incoming {
     Http1 { connection: Connection, body: Body, closes: bool },
     Http2 { body: RecvStream, is_slow: bool },

@@ -17,7 +17,7 @@ use crate::testbed::Testbed;
 use crate::transport::Protocol;
 use crate::{Result, TIMEOUT};
 
-/// These are the running clients of one tap. Half of them speak HTTP/2.
+/// The running clients of one tap. Half of them speak HTTP/2.
 pub struct SoakClients {
     tasks: JoinSet<Result<Vec<Observed>>>,
     gap: Duration,

@@ -15,7 +15,7 @@ use crate::exchange::Reply;
 use crate::tap_output::{Metrics, Record};
 use crate::transport::Protocol;
 
-/// This is what a client of the soak knows of one of its requests.
+/// What a client of the soak knows of one of its requests.
 pub struct Observed {
     pub call: Call,
     pub reply: Reply,
@@ -147,7 +147,7 @@ fn check_record(record: &Record, outcome: &str, call: &Call) -> Result<()> {
     Ok(())
 }
 
-/// These are the sums over a log whose every line has been checked.
+/// The sums over a log whose every line has been checked.
 #[derive(Default)]
 pub struct Totals {
     requests: u64,

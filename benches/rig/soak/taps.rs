@@ -11,7 +11,7 @@ use crate::tap_output::{self, Metrics, Record};
 use crate::testbed::Testbed;
 use crate::{Result, wait_until};
 
-/// These are all the processes that have served on one port.
+/// All the processes that have served on one port.
 pub struct Taps {
     /// These drain and then linger. They come first, so that they stop before their upstream does.
     replaced: Vec<Replaced>,

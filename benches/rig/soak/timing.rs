@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// These are the tap's timeouts and objectives. The upstream keeps them all, and a pause breaks them.
+/// The tap's timeouts and objectives. The upstream keeps them all, and a pause breaks them.
 #[derive(Clone, Copy)]
 pub struct Limits {
     /// The time between two tokens.
@@ -22,7 +22,7 @@ impl Limits {
         Self { gap: Duration::from_millis(millis.max(20)) }
     }
 
-    /// This serves for every timeout, for `ttft` and for `max_gap`.
+    /// Serves for every timeout, for `ttft` and for `max_gap`.
     pub fn silence(self) -> Duration {
         self.gap + Duration::from_secs(2)
     }
@@ -41,7 +41,7 @@ impl Limits {
     }
 }
 
-/// These are the times during which the tap was stopped.
+/// The times during which the tap was stopped.
 #[derive(Default)]
 pub struct Pauses(Mutex<Vec<Pause>>);
 

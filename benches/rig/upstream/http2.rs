@@ -115,7 +115,7 @@ fn refuses(control: &Control, id: u64) -> bool {
     true
 }
 
-/// This is the sending half of one stream. What the peer's window does not take is queued.
+/// The sending half of one stream. What the peer's window does not take is queued.
 struct Http2Stream {
     respond: SendResponse<Bytes>,
     body: Option<SendStream<Bytes>>,

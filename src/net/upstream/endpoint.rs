@@ -244,7 +244,7 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 const FULL_QUEUE_RETRY: Duration = Duration::from_millis(20);
 const MAX_PROXY_HEAD: usize = 16 << 10;
 const MAX_ADDRESSES: usize = 8;
-/// This is long enough to serve a burst of new connections with one lookup.
+/// Long enough to serve a burst of new connections with one lookup.
 const LOOKUP_LIFETIME: Duration = Duration::from_secs(1);
 
 #[cfg(test)]

@@ -214,7 +214,7 @@ impl Http2Body {
 struct BodySender<B> {
     body: B,
     stream: ResetOnDrop,
-    /// This has been read from the body, and waits for the window.
+    /// Read from the body, and waiting for the window.
     waiting: Bytes,
     /// A copy of all that was sent, for as long as it is small and may be needed.
     sent: Option<Sent>,

@@ -83,6 +83,7 @@ async fn start() -> (App, TcpListener, TempDir) {
         upstream: Some(format!("http://{}", upstream.local_addr().unwrap())),
         listen: any_port,
         admin_listen: any_port,
+        discover: Some(false),
         request_log: Some(LogTarget::File(log)),
         config: Some(folder.path().join("tokentap.toml"))
             .inspect(|file| fs::write(file, OFFLINE).unwrap()),
