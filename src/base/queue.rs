@@ -44,7 +44,7 @@ impl<T: Send + 'static> Queue<T> {
     }
 
     /// Like [`Self::spawn`], for slow items. Each one counts as progress for [`Self::flush`], and the
-    /// thread [gives way](give_way).
+    /// thread has a low priority, as in [`in_background`].
     pub fn spawn_slow(
         name: &str,
         capacity: usize,
@@ -136,7 +136,9 @@ impl<T> Clone for Queue<T> {
     }
 }
 
-/// Runs heavy `work` on a thread of low priority, and waits for it. See [`give_way`].
+/// Runs heavy `work` on a thread of low priority, and waits for it.
+///
+/// Such a thread can lose its core for long, so `work` must take no lock that traffic needs.
 pub fn in_background<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     let mut work = Some(work);
     let done = thread::scope(|scope| {
@@ -150,9 +152,7 @@ pub fn in_background<T: Send>(work: impl FnOnce() -> T + Send) -> T {
 }
 
 /// Lowers the calling thread's priority for good, so that traffic goes first on a shared core.
-///
-/// Such a thread can lose the core for long, so it must take no lock that traffic needs.
-pub fn give_way() {
+fn give_way() {
     // On other systems this would lower the priority of the whole process.
     if cfg!(target_os = "linux") {
         _ = rustix::process::nice(10);

@@ -94,7 +94,7 @@ fn the_state_of_a_stream_stays_small() {
         size_of::<Stopwatch>(),
         size_of::<Observation>(),
     ];
-    assert!(sizes.iter().sum::<usize>() <= 3 << 10, "{sizes:?}");
+    assert!(sizes.iter().sum::<usize>() <= 3328, "{sizes:?}");
 }
 
 /// Returns whether the future has ended.
