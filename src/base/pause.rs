@@ -72,12 +72,13 @@ struct Pauses {
 }
 
 impl Pauses {
+    /// The time before the start is the first pause, since systemd may have held requests meanwhile.
     fn new(now: Instant) -> Self {
         Self {
             last_beat: now,
             deadline: now + SHORTEST_PAUSE,
-            total: Duration::ZERO,
-            latest_length: Duration::ZERO,
+            total: BEFORE_START,
+            latest_length: BEFORE_START,
             latest_end: now,
         }
     }
@@ -135,6 +136,8 @@ thread_local! {
     static PAUSES: Cell<Option<Pauses>> = const { Cell::new(None) };
 }
 
+/// How much of the time before a thread's start counts as a pause.
+pub const BEFORE_START: Duration = Duration::from_secs(10);
 const HEARTBEAT: Duration = Duration::from_millis(25);
 /// A throttled container is stopped for most of each 100 ms. Shorter delays are ordinary noise.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
@@ -151,13 +154,20 @@ mod tests {
         let at = |milliseconds| start + Duration::from_millis(milliseconds);
         let mut pauses = Pauses::new(start);
         assert_eq!(pauses.beat(at(50)), None);
-        let totals =
-            |pauses: &Pauses| [40, 1050, 3050].map(|t| pauses.total_until(at(t)).as_millis());
+        let total = |pauses: &Pauses, t| (pauses.total_until(at(t)) - BEFORE_START).as_millis();
+        let totals = |pauses: &Pauses| [40, 1050, 3050].map(|t| total(pauses, t));
         assert_eq!(totals(&pauses), [0, 1000, 3000]);
         assert_eq!(pauses.beat(at(3050)), Some(Duration::from_secs(3)));
         assert_eq!(pauses.beat(at(3075)), None);
         assert_eq!(totals(&pauses), [0, 1000, 3000]);
-        assert_eq!(pauses.total_until(at(3100)).as_millis(), 3000);
+        assert_eq!(total(&pauses, 3100), 3000);
+    }
+
+    #[test]
+    fn the_time_before_the_start_is_a_pause() {
+        let (arrival, waited) = (Instant::now(), Duration::from_secs(4));
+        let pauses = Pauses::new(arrival + waited);
+        assert_eq!(pauses.total_until(arrival + waited) - pauses.total_until(arrival), waited);
     }
 
     #[test]

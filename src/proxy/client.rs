@@ -17,7 +17,7 @@ use super::limits::{IdleConnections, IdleEntry, MIN_IDLE, Permit};
 use super::local::Signal;
 use super::websocket::Handshake;
 use crate::base::counter::{CountGuard, Counter};
-use crate::base::pause::{running_time, timeout};
+use crate::base::pause::{BEFORE_START, running_time, timeout};
 use crate::export::metrics::TICK;
 use crate::net::upstream::Upgraded;
 use crate::net::{Received, Stream, with_read_buffer};
@@ -519,7 +519,7 @@ pub(super) async fn linger(peer: &mut (impl AsyncRead + Unpin)) {
 
 /// The first head may have waited in the kernel's queue, even from before the process started. A step
 /// of the wall clock at that time cannot be known, so no head counts as older than this.
-const MAX_ACCEPT_WAIT: Duration = Duration::from_secs(10);
+const MAX_ACCEPT_WAIT: Duration = BEFORE_START;
 /// How long an idle client has to take the notice of a close, such as a GOAWAY.
 const CLOSE_GRACE: Duration = Duration::from_millis(500);
 /// With two ticks on top, a tunnel still ends within 3 s of its client's close.
