@@ -9,7 +9,8 @@ import signal
 import subprocess
 import sys
 from abc import ABC, abstractmethod
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from urllib.request import urlopen
@@ -76,10 +77,24 @@ class Engine(ABC):
             return True
 
     def kill_worker(self) -> None:
-        """Kills the process that runs the model, and leaves the HTTP front end alone."""
+        self.signal_worker(signal.SIGKILL)
+
+    def signal_worker(self, number: signal.Signals) -> None:
+        """Signals the process that runs the model, and leaves the HTTP front end alone."""
         groups = ",".join(map(str, self.groups))
         found = subprocess.check_output(["pgrep", "--pgroup", groups, "--full", f"^{self.worker}"])
-        os.kill(int(found), signal.SIGKILL)
+        os.kill(int(found), number)
+
+    @contextmanager
+    def slowed(self, times: float) -> Iterator[None]:
+        """Makes every step take this many times as long."""
+        written = self.servers.folder / "slowdown.new"
+        written.write_text(str(times))
+        file = written.replace(self.servers.folder / "slowdown")
+        try:
+            yield
+        finally:
+            file.unlink()
 
 
 class Vllm(Engine):

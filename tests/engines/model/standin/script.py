@@ -10,6 +10,7 @@ import os
 import re
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 from tokenizers import Tokenizer
 
@@ -45,5 +46,13 @@ class Script:
         return self.tokens[position % len(self.tokens)]
 
 
+def slowdown() -> float:
+    """A test can change it while the server runs, through a file in the server's home."""
+    try:
+        return float((Path.home() / "slowdown").read_text())
+    except FileNotFoundError:
+        return SLOWDOWN
+
+
 def step_seconds(batch_tokens: int) -> float:
-    return SLOWDOWN * (STEP_SECONDS + batch_tokens * TOKEN_SECONDS)
+    return slowdown() * (STEP_SECONDS + batch_tokens * TOKEN_SECONDS)
