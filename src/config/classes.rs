@@ -163,7 +163,8 @@ impl MatchTable {
             if patterns.iter().any(|Name(it)| !it.contains(['*', '?']) && !form.can_show(it)) {
                 return Err(error(
                     "this label is hashed, so it never has this value; write the name that \
-                     `names` gives, or else the 12 hex digits of the hash",
+                     `names` gives, or the 12 hex digits of the hash, or give the label \
+                     `plain = true` if it is no secret",
                 ));
             }
         }

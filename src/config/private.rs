@@ -3,6 +3,8 @@
 /// Whether the name of a header, a field or a claim says that it holds a credential.
 pub(super) fn is_credential(name: &str) -> bool {
     let name: String = name.to_ascii_lowercase().matches(char::is_alphanumeric).collect();
+    // A gateway puts one claim of a JWT, such as the tenant, into such a header.
+    let name = name.replace("jwtclaim", "");
     let ends_with = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
     CREDENTIAL_WORDS.iter().any(|word| name.contains(word))
         || (ends_with(CREDENTIAL_ENDINGS) && !ends_with(HARMLESS_KEYS))

@@ -146,6 +146,7 @@ fn a_label_whose_name_tells_of_a_credential_is_hashed_unasked() {
         "x-api-key-alias",
         "x-routing-key",
         "x-author",
+        "x-jwt-claim-org",
         "x-token-budget",
     ] {
         assert!(!is_hashed(name), "{name}");

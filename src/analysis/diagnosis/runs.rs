@@ -72,7 +72,7 @@ pub fn find(requests: impl Iterator<Item = Request> + Clone, names: Names<'_>) -
         run.misses = judged.misses as u64;
 
         // Stray misses can keep a score up for long before the trouble. They are no part of it.
-        starts.retain(|(.., earlier)| earlier.misses <= 3.0 * earlier.allowed + 1.0);
+        starts.retain(|(.., earlier)| earlier.misses <= 3.0 * earlier.allowed);
         let evidence = |earlier: &Judged| judged.since(earlier).evidence();
         let best = starts.iter().max_by(|a, b| evidence(&a.2).total_cmp(&evidence(&b.2)));
         if let Some(&(place, arrival, earlier)) = best.filter(|_| !run.has_client_errors) {

@@ -114,7 +114,12 @@ impl<'a, S: Site> Survey<'a, S> {
     }
 
     async fn run(mut self, before: &Revealed) -> Result<Revealed, NotReady> {
-        let page = match self.site.get("/v1/models").await {
+        let page = self.site.get("/v1/models").await;
+        let is_busy = match &page {
+            Err(NoPage::Status(status)) => matches!(status.as_u16(), 408 | 429),
+            page => matches!(page, Err(NoPage::Failed)),
+        };
+        let page = match page {
             Err(NoPage::NotConnected(why)) => return Err(NotReady::Silent(why)),
             Err(NoPage::Status(status)) if matches!(status.as_u16(), 502..=504) => {
                 return Err(NotReady::Loading);
@@ -142,7 +147,7 @@ impl<'a, S: Site> Survey<'a, S> {
             Some(Engine::TensorrtLlm) => self.tensorrt_llm().await,
             // Other servers of NVIDIA's have the same owner.
             Some(Engine::Dynamo) => self.by_metrics().await,
-            Some(Engine::Ollama | Engine::Tgi) | None => self.unnamed().await,
+            Some(Engine::Ollama | Engine::Tgi) | None => self.unnamed(is_busy).await,
         }
         self.finish(before)
     }
@@ -220,7 +225,9 @@ impl<'a, S: Site> Survey<'a, S> {
     }
 
     /// For a server whose list of models names no engine, or needs a key.
-    async fn unnamed(&mut self) {
+    ///
+    /// One that was too busy to list them may be an engine that a GET of `/metrics` disturbs.
+    async fn unnamed(&mut self, is_busy: bool) {
         if let Some(version) = self.get("/api/version").await.version("version") {
             (self.found.engine, self.found.version) = (Some(Engine::Ollama), Some(version));
             return;
@@ -228,7 +235,10 @@ impl<'a, S: Site> Survey<'a, S> {
         let info = self.get("/info").await;
         if info.field::<String>("router").is_none_or(|name| name != "text-generation-router") {
             drop(info);
-            return self.by_metrics().await;
+            if !is_busy {
+                self.by_metrics().await;
+            }
+            return;
         }
         // TGI's `max_concurrent_requests` includes the queue, so it is no count of slots.
         self.found.engine = Some(Engine::Tgi);
@@ -500,6 +510,7 @@ mod tests {
         // Nor are its statistics taken away once its list of models fails.
         let server = server.with("/v1/models", 0, "");
         assert_eq!(server.after(&found).await, Ok(found));
+        _ = server.after(&Revealed::default()).await;
         assert!(!server.asked.lock().unwrap().contains(&"/metrics"));
     }
 
