@@ -85,6 +85,7 @@ pub enum Finding {
     Down(Change),
     Errors(Change),
     ClientErrors(Change),
+    Shutdown(Change),
     Hang(Silence),
     SlowerServer {
         factor: f64,
@@ -169,7 +170,7 @@ impl Finding {
             },
             Self::Imbalance(_) => Cause::Imbalance,
             Self::NeverHeld => Cause::NeverHeld,
-            Self::Load { .. } | Self::Unknown { .. } => Cause::Unknown,
+            Self::Shutdown(_) | Self::Load { .. } | Self::Unknown { .. } => Cause::Unknown,
         }
     }
 
@@ -215,6 +216,7 @@ impl Finding {
             Self::Down(share) => of_all(share, "could not reach the server"),
             Self::Errors(share) => of_all(share, "failed or broke off"),
             Self::ClientErrors(share) => of_all(share, "were turned away as the client's error"),
+            Self::Shutdown(share) => of_all(share, "were cut by the tap's own shutdown"),
             Self::Hang(Silence { seconds, open, .. }) => format!(
                 "Nothing came from {} for {} while {} requests were open, and {}",
                 culprit_or("the server"),

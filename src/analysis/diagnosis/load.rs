@@ -287,25 +287,25 @@ impl Figure {
 /// Each sender's healthy requests. A request is compared with its own sender's, so that another
 /// mix of senders is not taken for other lengths.
 struct Usual {
-    profiles: HashMap<u16, Sums>,
+    senders: HashMap<u16, Sums>,
     all: Sums,
 }
 
 impl Usual {
     fn new(before: &[Request]) -> Self {
-        let (mut profiles, mut all) = (HashMap::<u16, Sums>::new(), Sums::default());
+        let (mut senders, mut all) = (HashMap::<u16, Sums>::new(), Sums::default());
         for request in before.iter().filter(|request| request.is_load()) {
-            *profiles.entry(request.ids.profile).or_default() += Sums::of(request);
+            *senders.entry(request.sender).or_default() += Sums::of(request);
             all += Sums::of(request);
         }
-        profiles.retain(|_, sums| sums.requests >= MIN_REQUESTS);
-        Self { profiles, all }
+        senders.retain(|_, sums| sums.requests >= MIN_REQUESTS);
+        Self { senders, all }
     }
 
     /// The sums of one request, whose marks are counted from its sender's mean.
     fn sums(&self, request: &Request) -> Sums {
         let (own, usual) =
-            (Sums::of(request), self.profiles.get(&request.ids.profile).unwrap_or(&self.all));
+            (Sums::of(request), self.senders.get(&request.sender).unwrap_or(&self.all));
         let marks = array::from_fn(|at| own.marks[at] - usual.mean_mark(at));
         Sums { usual: usual.means(), marks, squares: marks.map(|mark: f64| mark * mark), ..own }
     }

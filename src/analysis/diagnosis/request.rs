@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::analysis::row::{Micros, NameIds, Row};
+use crate::analysis::row::{Micros, NameIds, Profile, Row};
 use crate::meter::record::{Operation, Outcome, Verdict};
 
 /// Times are in seconds, and lengths in tokens. An open request is one that ends now.
@@ -34,6 +34,8 @@ pub struct Request {
     /// An open request is `Excluded` until its verdict is certain.
     pub verdict: Verdict,
     pub ids: NameIds,
+    /// The same for all requests of one model and labels, whatever version answered them.
+    pub sender: u16,
 }
 
 impl Request {
@@ -74,7 +76,11 @@ impl Request {
     /// A refusal is no error: it is how a server answers too much load.
     pub(super) fn is_error(&self) -> bool {
         use Outcome::*;
-        self.is_miss() && matches!(self.outcome, Some(UpstreamError | Truncated | Shutdown))
+        self.is_miss() && matches!(self.outcome, Some(UpstreamError | Truncated))
+    }
+
+    pub(super) fn is_cut_by_the_tap(&self) -> bool {
+        self.is_miss() && self.outcome == Some(Outcome::Shutdown)
     }
 }
 
@@ -103,15 +109,30 @@ impl From<&Row> for Request {
             outcome: Some(row.outcome),
             verdict: row.verdict,
             ids: row.ids,
+            sender: row.ids.profile,
         }
+    }
+}
+
+/// Numbers the senders.
+pub(super) fn find_senders<'a>(
+    requests: impl Iterator<Item = &'a mut Request>,
+    profiles: &[Profile],
+) {
+    let (mut by_names, mut by_profile) = (HashMap::new(), HashMap::new());
+    for request in requests {
+        let id = request.ids.profile;
+        let Profile { model, labels, .. } = &profiles[usize::from(id)];
+        request.sender =
+            *by_profile.entry(id).or_insert_with(|| *by_names.entry((model, labels)).or_insert(id));
     }
 }
 
 /// Gives each unfinished request the lengths that it would have had, going by the finished ones of
 /// its sender. Otherwise an overload would hide the load, for it keeps requests from finishing.
 pub(super) fn fill_in_lengths(before: &mut [Request], window: &mut [Request], first_miss: usize) {
-    let usual = Lengths::by_profile(before);
-    let recent = Lengths::by_profile(&window[first_miss..]);
+    let usual = Lengths::by_sender(before);
+    let recent = Lengths::by_sender(&window[first_miss..]);
     let all = Lengths::of(if before.is_empty() { window.iter() } else { before.iter() });
     let fill_in = |request: &mut Request, own: Option<&Lengths>| {
         let like = own.unwrap_or(&all);
@@ -126,11 +147,11 @@ pub(super) fn fill_in_lengths(before: &mut [Request], window: &mut [Request], fi
         request.answer = request.answer.max((like.output / like.requests.max(1.0)) as f32);
     };
     for request in before.iter_mut().filter(|request| !request.is_completed()) {
-        fill_in(request, usual.get(&request.ids.profile));
+        fill_in(request, usual.get(&request.sender));
     }
     for request in window.iter_mut().filter(|request| !request.is_completed()) {
-        let newest = recent.get(&request.ids.profile).filter(|it| it.requests >= 5.0);
-        fill_in(request, newest.or(usual.get(&request.ids.profile)));
+        let newest = recent.get(&request.sender).filter(|it| it.requests >= 5.0);
+        fill_in(request, newest.or(usual.get(&request.sender)));
     }
 }
 
@@ -153,10 +174,10 @@ impl Lengths {
         lengths
     }
 
-    fn by_profile(requests: &[Request]) -> HashMap<u16, Self> {
+    fn by_sender(requests: &[Request]) -> HashMap<u16, Self> {
         let mut lengths = HashMap::<u16, Self>::new();
         for request in requests.iter().filter(|request| request.is_completed()) {
-            lengths.entry(request.ids.profile).or_default().add(request);
+            lengths.entry(request.sender).or_default().add(request);
         }
         lengths
     }

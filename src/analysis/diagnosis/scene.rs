@@ -82,6 +82,7 @@ impl<'a> Scene<'a> {
                 scene.during().iter().filter(|it| it.ids.instance != id).copied().collect();
             scene.baseline = Baseline::OtherReplicas;
         }
+        request::find_senders(scene.before.iter_mut().chain(&mut scene.window), names.profiles);
         request::fill_in_lengths(&mut scene.before, &mut scene.window, scene.during.start);
         scene
     }
@@ -177,6 +178,8 @@ impl<'a> Scene<'a> {
         if run.has_client_errors && count(during, Request::is_client_error) > misses {
             let culprit = Groups::all(self.names).standing_out(during, Request::is_client_error);
             Some((Finding::ClientErrors(share(Request::is_client_error)), culprit))
+        } else if 2 * count(during, Request::is_cut_by_the_tap) > misses {
+            Some((Finding::Shutdown(share(Request::is_cut_by_the_tap)), None))
         } else if 2 * (unreachable + errors) <= misses {
             None
         } else if unreachable > errors {
@@ -298,7 +301,7 @@ impl<'a> Scene<'a> {
         })
     }
 
-    fn unknown(&self) -> Finding {
+    pub fn unknown(&self) -> Finding {
         let during = self.during();
         let refused = count(during, |request| request.outcome == Some(Outcome::Rejected));
         let replicas = self.change(|requests| {

@@ -71,7 +71,10 @@ impl Silence {
         // Impatient clients leave before the silence is long, so several of them count as one.
         let overlap = |it: &Request| it.end().min(until) - it.arrival.max(from);
         let patience = (4.0 * usual.wait).clamp(2.0, MIN_SILENCE);
-        let open = Vec::from_iter(requests.iter().copied().filter(|it| overlap(it) >= patience));
+        // One that ended and is no miss may have waited for its own client.
+        let has_waited = |it: &&Request| it.outcome.is_none() || it.is_miss() || it.is_completed();
+        let open = requests.iter().copied().filter(has_waited);
+        let open = Vec::from_iter(open.filter(|it| overlap(it) >= patience));
         if open.iter().map(|it| overlap(it).min(MIN_SILENCE)).sum::<f64>() < 3.0 * MIN_SILENCE {
             return None;
         }
@@ -97,11 +100,24 @@ impl Silence {
         // A hang stops all streams at once, where a full cache puts them aside one by one.
         let last_stop = stops.clone().fold(f64::MIN, f64::max);
         let (unseen, stopped) = (unseen.count(), stops.filter(|&at| at > last_stop - 0.25).count());
+        // An overloaded server can spend all its time on requests whose clients are about to leave.
+        // So one of them must have been first in line for longer than it needed.
+        let mut turn = start;
+        let was_passed_over = requests.iter().filter(|it| overlap(it) > 0.0).any(|request| {
+            let needed = if request.streamed {
+                4.0 * usual.prefill(request)
+            } else {
+                usual.longest_run(request)
+            };
+            let first_in_line = request.end().min(end) - turn.max(request.arrival);
+            turn = turn.max(request.end());
+            first_in_line >= needed.max(patience)
+        });
         Some(Self {
             start,
             seconds,
             open: open.len() as u64,
-            is_certain: unseen == 0 || stopped > unseen,
+            is_certain: stopped > unseen || unseen == 0 && was_passed_over,
             is_likely: stopped >= 2 && until < f64::MAX,
         })
     }

@@ -47,6 +47,7 @@ fn sent(tenant: u16, rate: f64, span: Range<f64>, seed: u64) -> Vec<Request> {
             outcome: Some(Outcome::Completed),
             verdict: Verdict::Good,
             ids: NameIds { profile: tenant, ..NameIds::default() },
+            sender: tenant,
         })
     };
     std::iter::from_fn(next).collect()
@@ -244,6 +245,7 @@ fn failures_go_by_their_outcome() {
         (Some(CHAT), Outcome::Truncated, Cause::Errors, "tenant chat"),
         (None, Outcome::ClientError, Cause::ClientErrors, ""),
         (None, Outcome::Rejected, Cause::Unknown, ""),
+        (None, Outcome::Shutdown, Cause::Unknown, ""),
     ] {
         let requests = changed(traffic(1), tenant, |request| fail(request, outcome));
         assert_blames(vec![serve(requests, steadily)], cause, culprit);
@@ -298,7 +300,8 @@ fn watched(
     let look = |second: u32| {
         let now = f64::from(second);
         while let Some(request) = ending.next_if(|request| request.end() <= now) {
-            watch.add(request, &class, &profiles[usize::from(request.ids.profile)]);
+            let profile = profiles[usize::from(request.ids.profile)].clone();
+            watch.add(request, &class, &Profile { engine_version: Some("1".into()), ..profile });
         }
         let open = requests.iter().filter(|it| it.arrival < now && it.end() > now).map(|it| {
             let elapsed = (now - it.arrival) as f32;
@@ -367,6 +370,35 @@ fn live_long_unstreamed_answers_that_fill_the_slots_are_no_hang() {
     for (incident, is_hung) in watched(&requests, [315, 340, 360]) {
         assert!(!is_hung && incident.unwrap().cause != Cause::Hang);
     }
+}
+
+#[test]
+fn live_clients_that_all_leave_just_before_their_answer_are_no_hang() {
+    let mut requests = serve(sent(CHAT, 4.0, 0.0..500.0, 1), steadily);
+    for request in requests.iter_mut() {
+        (request.streamed, request.ttft) = (false, None);
+        // The queue grows until no client is patient enough.
+        if request.arrival > CHANGE.start {
+            request.elapsed = (1.0 + (request.arrival - CHANGE.start) / 4.0).min(9.0) as f32;
+            request.verdict = Verdict::SlowTotal;
+            request.outcome =
+                Some(if request.elapsed < 9.0 { Outcome::Completed } else { Outcome::Abandoned });
+        }
+    }
+    for (incident, is_hung) in watched(&requests, [350, 400]) {
+        assert!(!is_hung && incident.unwrap().cause != Cause::Hang);
+    }
+}
+
+#[test]
+fn live_a_server_that_answers_again_is_no_longer_down() {
+    let mut requests =
+        serve(changed(traffic(1), None, |it| fail(it, Outcome::Unreachable)), steadily);
+    for request in requests.iter_mut().filter(|request| request.arrival > CHANGE.end) {
+        request.verdict = Verdict::SlowTokens;
+    }
+    let causes = watched(&requests, [390, 470]).into_iter().map(|it| it.0.unwrap().cause);
+    assert_eq!(Vec::from_iter(causes), [Cause::Down, Cause::Unknown]);
 }
 
 #[test]

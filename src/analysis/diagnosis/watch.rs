@@ -7,6 +7,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 
 use super::finding::Finding;
+use super::request::find_senders;
 use super::runs::{self, JOIN_SECONDS};
 use super::scene::{BEFORE, Scene, count};
 use super::silence::Silence;
@@ -80,6 +81,7 @@ impl Watch {
         let open = open.map(|(request, class, profile)| self.named(request, class, &profile));
         let mut requests = Vec::from_iter(open);
         requests.extend(self.healthy.iter().chain(&self.recent));
+        find_senders(requests.iter_mut(), self.profiles.values());
         requests.sort_by(|a, b| a.arrival.total_cmp(&b.arrival));
         let classes = Vec::from_iter(self.classes.values().iter().map(|it| (&**it, target(it))));
         let names = Names {
@@ -171,7 +173,7 @@ impl Known {
         let is_vague =
             |incident: &Incident| matches!(incident.cause, Cause::Unknown | Cause::NeverHeld);
         let known = &mut self.incident;
-        if !is_vague(&new) || is_vague(known) {
+        if !is_vague(&new) || is_vague(known) || known.cause.is_outage() {
             (known.cause, known.culprit, known.explanation) =
                 (new.cause, new.culprit, new.explanation);
         }
@@ -209,7 +211,15 @@ fn present(
                 scene.share(Request::is_unreachable).to(unreachable as f64 / ended.len() as f64);
             (Finding::Down(share), None)
         }
-        None => scene.diagnose(run),
+        None => match scene.diagnose(run) {
+            // The failures are over, so they do not explain the misses that go on.
+            (Finding::Down(_) | Finding::Errors(_), _)
+                if !newest(JOIN_SECONDS).any(|it| it.is_unreachable() || it.is_error()) =>
+            {
+                (scene.unknown(), None)
+            }
+            found => found,
+        },
     };
     scene.incident(run, &finding, culprit)
 }

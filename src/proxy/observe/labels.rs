@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use aws_lc_rs::digest::{Digest, SHA256, digest};
 use base64::Engine;
-use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
+use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
 use hyper::HeaderMap;
 use serde_json::Value;
 
@@ -171,10 +171,15 @@ fn of_field(form: &LabelForm, value: FieldValue) -> String {
 
 /// Shows a value as it is, unless it begins like a credential: then it is hashed unasked.
 fn unless_credential(value: &[u8]) -> String {
-    let scheme = value.trim_ascii_start().split(u8::is_ascii_whitespace).next().unwrap_or_default();
-    let is_known = scheme.eq_ignore_ascii_case(b"bearer") || scheme.eq_ignore_ascii_case(b"basic");
-    match is_known.then(|| hash_credential(value)).flatten() {
-        Some(hash) => show_hash(&LabelForm::Plain, hash),
+    let (scheme, rest) = split_scheme(value);
+    // "Basic plan" is no credential.
+    let is_basic = || decode_basic(rest).is_some_and(|pair| str::from_utf8(&pair).is_ok());
+    let is_credential = !rest.is_empty()
+        && (scheme.eq_ignore_ascii_case(b"bearer")
+            || scheme.eq_ignore_ascii_case(b"basic") && is_basic());
+    match is_credential.then(|| hash_credential(value)) {
+        Some(Some(hash)) => show_hash(&LabelForm::Plain, hash),
+        Some(None) => "hidden".into(),
         None => name_from(value),
     }
 }
@@ -184,17 +189,26 @@ fn unless_credential(value: &[u8]) -> String {
 /// A password stays out, because a weak one could be guessed from its hash.
 fn hash_credential(value: &[u8]) -> Option<Digest> {
     let hash = |bytes: &[u8]| (!bytes.is_empty()).then(|| digest(&SHA256, bytes));
-    let value = value.trim_ascii();
-    let scheme = value.split(u8::is_ascii_whitespace).next()?;
-    let rest = value[scheme.len()..].trim_ascii();
+    let (scheme, rest) = split_scheme(value);
     if scheme.eq_ignore_ascii_case(b"bearer") {
         hash(rest)
     } else if scheme.eq_ignore_ascii_case(b"basic") {
-        let pair = STANDARD.decode(rest).ok()?;
+        let pair = decode_basic(rest)?;
         hash(&pair[..memchr::memchr(b':', &pair)?])
     } else {
-        hash(value)
+        hash(value.trim_ascii())
     }
+}
+
+fn split_scheme(value: &[u8]) -> (&[u8], &[u8]) {
+    let value = value.trim_ascii();
+    let (scheme, rest) =
+        value.split_at(value.iter().position(u8::is_ascii_whitespace).unwrap_or(value.len()));
+    (scheme, rest.trim_ascii())
+}
+
+fn decode_basic(encoded: &[u8]) -> Option<Vec<u8>> {
+    STANDARD_NO_PAD.decode(encoded.split(|&byte| byte == b'=').next()?).ok()
 }
 
 /// The first hex digits of the hash, or the name that `form` has for them.
@@ -211,6 +225,8 @@ fn show_hash(form: &LabelForm, hash: Digest) -> String {
 
 #[cfg(test)]
 mod tests {
+    use base64::engine::general_purpose::STANDARD;
+
     use super::*;
 
     /// The first example of the SHA-256 standard, "abc".
@@ -228,6 +244,18 @@ mod tests {
         }
         for value in ["Bearer", "Bearer ", "Basic", "Basic ?", &basic("abc"), &basic(":a"), " "] {
             assert_eq!(of_header(&hashed(), value.as_bytes()), None, "{value}");
+        }
+    }
+
+    #[test]
+    fn a_basic_credential_without_a_user_is_hidden() {
+        for (value, shown) in [
+            ("Basic OnNlY3JldA==", "hidden"),
+            ("Basic c2stc2VjcmV0a2V5", "hidden"),
+            ("Basic YWJjOnNlY3JldA", ABC),
+            ("Basic plan", "Basic plan"),
+        ] {
+            assert_eq!(unless_credential(value.as_bytes()), shown);
         }
     }
 

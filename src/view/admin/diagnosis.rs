@@ -12,7 +12,7 @@ use crate::analysis::row::{NameIds, Profile};
 use crate::config::Config;
 use crate::export::Ended;
 use crate::export::metrics::{IncidentLabels, Metrics};
-use crate::meter::record::{Phase, Verdict};
+use crate::meter::record::{Phase, Seconds, Verdict};
 use crate::meter::slo::Class;
 use crate::proxy::observe::OpenRequest;
 
@@ -161,7 +161,9 @@ impl Diagnosis {
 }
 
 fn ending_now(request: &OpenRequest, now: f64) -> Request {
-    let age = request.age_seconds.0;
+    // Until the first output, the silence is the age less the wait for the upload.
+    let Seconds(age) =
+        if request.ttft.is_some() { request.age_seconds } else { request.silence_seconds };
     let silence = (request.phase == Phase::Streaming).then_some(request.silence_seconds.0);
     Request {
         arrival: now - age.as_secs_f64(),
@@ -183,6 +185,7 @@ fn ending_now(request: &OpenRequest, now: f64) -> Request {
         outcome: None,
         verdict: request.verdict.unwrap_or(Verdict::Excluded),
         ids: NameIds::default(),
+        sender: 0,
     }
 }
 
