@@ -1,4 +1,4 @@
-//! Parses a line as the tap wrote it, several times as fast as serde, and tells records apart.
+//! Parses a line as the tap wrote it, faster than serde can, and tells records apart.
 //!
 //! It overwrites one [`Record`], so that it seldom allocates, and expects each line's keys in the
 //! order of the line before. It gives up on all that is unusual, and serde then decides.
@@ -100,7 +100,7 @@ impl Scanner {
 struct ExpectedKey {
     text: Vec<u8>,
     /// Its start as whole words, and which of their bits count. Comparing these takes no call and
-    /// no branch, which saves a fifth of all the time.
+    /// no branch.
     words: [u64; 5],
     masks: [u64; 5],
     field: Option<usize>,
@@ -210,7 +210,8 @@ macro_rules! hashed_fields {
 }
 
 hashed_fields! {
-    u16, u32, u64 = |text| text.whole()?.try_into().ok();
+    u64 = |text| text.whole();
+    u16, u32 = |text| text.whole()?.try_into().ok();
     bool = |text| text.skip(b"true").then_some(true).or_else(|| text.skip(b"false").then_some(false));
     Timestamp, Operation, Outcome, Verdict, FinishReason, TokenSource, Purpose =
         |text| text.string()?.parse().ok();
