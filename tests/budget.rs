@@ -33,6 +33,30 @@ fn a_target_that_changed_allows_each_request_its_own_share() {
 }
 
 #[test]
+fn each_change_of_the_terms_is_told_and_replicas_that_differ_are_one() {
+    let changes = |days: &[&[f64]]| {
+        let lines = (0..).zip(days).flat_map(|(day, targets)| {
+            (0..).zip(*targets).map(move |(at, it)| line(day * DAY + at, json!({"slo_target": it})))
+        });
+        printed(&[], lines.collect()).matches("Changed").count()
+    };
+    assert_eq!(changes(&[&[0.99], &[0.9], &[0.99], &[0.99]]), 2);
+    assert_eq!(changes(&[&[0.99], &[0.99, 0.9], &[0.9], &[0.9, 0.99]]), 2);
+    assert_eq!(changes(&[&[0.99, 0.9], &[0.9, 0.99], &[0.99, 0.9]]), 1);
+}
+
+#[test]
+fn a_page_says_that_a_log_ends_early_and_does_not_name_it() {
+    let packed = zstd::encode_all(line(0, json!({})).as_bytes(), 1).unwrap();
+    let file = tempfile::NamedTempFile::with_suffix("secret").unwrap();
+    std::fs::write(&file, [&packed[..], &packed[..packed.len() / 2]].concat()).unwrap();
+    for flag in ["--by=slo", "--where=slo=default"] {
+        let page = printed(&[file.path().to_str().unwrap(), flag, "--format=html"], String::new());
+        assert!(page.contains("requests are missing: 1") && !page.contains("secret"), "{flag}");
+    }
+}
+
+#[test]
 fn days_and_times_follow_the_zone_through_a_change_of_its_clocks() {
     let hourly: String = (0..96).map(|hour| line(3600 * hour, json!({}))).collect();
     let flags = ["--time-zone=America/New_York", "--since=2026-03-07", "--until=2026-03-09"];

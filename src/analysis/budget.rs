@@ -19,6 +19,8 @@ pub struct Budget {
     pub filter: Vec<String>,
     pub input: InputSummary,
     pub warnings: Vec<String>,
+    /// The same, but naming no file, for a page that leaves the house.
+    pub discreet_warnings: Vec<String>,
 }
 
 pub struct Statement {
@@ -54,16 +56,19 @@ pub struct Exception {
 }
 
 /// The budget of one upstream's class, or of one group within it.
+#[derive(Default)]
 pub struct Account {
     pub upstream: String,
     pub class: String,
     /// `None` without `--by`, and for the requests that have no value.
     pub group: Option<String>,
-    /// What was promised, each with the first day on which it was, oldest first.
+    /// What was promised, each with the day on which it came into force, oldest first.
     pub terms: Vec<(Date, ClassCriteria)>,
     pub whole: Counts,
     /// The days that had a request, in order.
     days: Vec<(Date, Counts)>,
+    /// The numbers of the terms that held on the last of them.
+    last_classes: Vec<u16>,
 }
 
 impl Account {
@@ -86,6 +91,12 @@ pub struct Counts {
 }
 
 impl Counts {
+    fn new(verdicts: EnumMap<Verdict, u64>, target: f64) -> Self {
+        let judged = Self { verdicts, allowance: 0 }.tally().judged();
+        let each = ((1.0 - target) * BILLION).round().max(1.0) as u64;
+        Self { verdicts, allowance: judged.saturating_mul(each) }
+    }
+
     pub fn of(&self, verdict: Verdict) -> u64 {
         self.verdicts[verdict]
     }
@@ -190,7 +201,8 @@ impl<'a> Ledger<'a> {
     ) -> Option<Statement> {
         self.close_day();
         let arrivals = self.arrivals.filter(|_| !self.accounts.is_empty())?;
-        let named = |((upstream, _, group), account): ((u16, _, u16), Account)| Account {
+        let named = |((upstream, class, group), account): ((u16, &str, u16), Account)| Account {
+            class: class.into(),
             upstream: upstreams[upstream].clone(),
             group: Some(groups[group].clone()).filter(|name| !name.is_empty()),
             ..account
@@ -208,32 +220,27 @@ impl<'a> Ledger<'a> {
     }
 
     fn close_day(&mut self) {
-        let date = self.today.0;
+        let classes = self.classes;
+        let key = |it: &Series| (it.upstream, &*classes[usize::from(it.class)].name, it.group);
         let mut open: Vec<_> = self.open.drain().collect();
-        open.sort_unstable_by_key(|(_, (first, _))| *first);
-        for (series, (_, verdicts)) in open {
-            let class = &self.classes[usize::from(series.class)];
-            let mut counts = Counts { verdicts, allowance: 0 };
-            let each = ((1.0 - class.target) * BILLION).round().max(1.0) as u64;
-            counts.allowance = counts.tally().judged().saturating_mul(each);
-
-            let key = (series.upstream, &*class.name, series.group);
-            let account = self.accounts.entry(key).or_insert_with(|| Account {
-                upstream: String::new(),
-                class: class.name.clone(),
-                group: None,
-                terms: Vec::new(),
-                whole: Counts::default(),
-                days: Vec::new(),
-            });
-            if account.terms.iter().all(|(_, known)| known != class) {
-                account.terms.push((date, class.clone()));
+        open.sort_unstable_by_key(|(series, (first, _))| (key(series), *first));
+        for parts in open.chunk_by(|(a, _), (b, _)| key(a) == key(b)) {
+            let key = key(&parts[0].0);
+            let account = self.accounts.entry(key).or_default();
+            let mut day = Counts::default();
+            for &(series, (_, verdicts)) in parts {
+                let terms = &classes[usize::from(series.class)];
+                day += Counts::new(verdicts, terms.target);
+                // Replicas may differ in their terms for days, which is no change on each of them.
+                if account.terms.last().is_none_or(|(_, last)| last != terms)
+                    && (parts.len() == 1 || !account.last_classes.contains(&series.class))
+                {
+                    account.terms.push((self.today.0, terms.clone()));
+                }
             }
-            account.whole += counts;
-            match account.days.last_mut() {
-                Some((last, sum)) if *last == date => *sum += counts,
-                _ => account.days.push((date, counts)),
-            }
+            account.last_classes = parts.iter().map(|(series, _)| series.class).collect();
+            account.whole += day;
+            account.days.push((self.today.0, day));
         }
     }
 }

@@ -40,7 +40,7 @@ struct Excepted {
 }
 
 impl<'a> Json<'a> {
-    pub fn new(Budget { statement, by, filter, input, warnings }: &'a Budget) -> Self {
+    pub fn new(Budget { statement, by, filter, input, warnings, .. }: &'a Budget) -> Self {
         let except = statement.exceptions.iter().map(|exception| Excepted {
             from: exception.window.start.timestamp(),
             until: exception.window.end.timestamp(),
@@ -158,7 +158,7 @@ pub fn document(budget: &Budget) -> Document<'_> {
     Document {
         title: format!("Service level report{scope}"),
         subject,
-        warnings: &budget.warnings,
+        warnings: &budget.discreet_warnings,
         articles: Box::new(overview(budget).into_iter().chain(accounts)),
     }
 }

@@ -344,6 +344,6 @@ const MAX_LENGTH: usize = 1 << 20;
 /// An open zstd file takes its window of memory, which is 8 MiB at level 19.
 const MAX_OPEN: usize = 8;
 const TOO_LONG: &str = "longer than 1 MiB";
-const DAMAGED: &str = "the compressed data ends early or is damaged from here on";
+pub const DAMAGED: &str = "the compressed data ends early or is damaged from here on";
 const UPDATE_EVERY: Duration = Duration::from_millis(300);
 const ERASE: &str = "\r\x1b[K";

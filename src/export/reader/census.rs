@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
+use super::blocks::DAMAGED;
 use super::query::{Doubt, Judgement, Key, Query, class_name};
 use super::{Error, name};
 use crate::analysis::row::{InputSummary, Micros};
@@ -39,6 +40,7 @@ struct FileNotes {
     matching: u64,
     left_out: u64,
     unreadable: u64,
+    ends_early: bool,
     /// The first few, by line.
     reasons: Vec<(u64, String)>,
 }
@@ -51,6 +53,7 @@ impl Census {
     pub fn add_unreadable(&mut self, file: usize, line: u64, reason: &str) {
         let notes = self.files.entry(file).or_default();
         notes.unreadable += 1;
+        notes.ends_early |= reason == DAMAGED;
         if notes.reasons.len() < MAX_NAMED {
             notes.reasons.push((line, reason.into()));
         }
@@ -102,6 +105,7 @@ impl Census {
             notes.matching += other.matching;
             notes.left_out += other.left_out;
             notes.unreadable += other.unreadable;
+            notes.ends_early |= other.ends_early;
             notes.reasons.extend(other.reasons);
             notes.reasons.sort_by_key(|&(line, _)| line);
             notes.reasons.truncate(MAX_NAMED);
@@ -188,10 +192,14 @@ impl Census {
     }
 
     pub fn warnings(&self, query: &Query, selection: &Selection) -> Vec<String> {
-        let mut warnings = match query.filter[..] {
-            [] => self.file_warnings().into_iter().chain(query.doubts.clone()).collect(),
-            _ => self.discreet_warnings(query),
-        };
+        if !query.filter.is_empty() {
+            return self.discreet_warnings(query, selection);
+        }
+        [self.file_warnings(), query.doubts.clone(), self.record_warnings(selection)].concat()
+    }
+
+    fn record_warnings(&self, selection: &Selection) -> Vec<String> {
+        let mut warnings = Vec::new();
         if let Some((count, example)) = selection.strays {
             warnings.push(format!(
                 "records left out for being far in time from all the others: {}, such as one of \
@@ -230,30 +238,38 @@ impl Census {
                 .map(move |(line, why)| format!("skipped {name}, line {line}: {why}"))
         });
         let mut warnings: Vec<_> = named.take(MAX_NAMED).collect();
-        let more = files.map(|(_, notes)| notes.unreadable).sum::<u64>() - warnings.len() as u64;
+        let more =
+            files.clone().map(|(_, notes)| notes.unreadable).sum::<u64>() - warnings.len() as u64;
         if more > 0 {
             warnings.push(format!("more unreadable lines were skipped: {}", text::count(more)));
         }
+        // A damaged end may have cost most of a file, so it is named even after many other lines.
+        let damaged = files.filter(|(_, notes)| notes.ends_early && more > 0);
+        warnings
+            .extend(damaged.map(|(name, _)| format!("{name} ends early, so requests are missing")));
         warnings.extend(self.idle_files());
         warnings
     }
 
     /// The name of a file or a class, or the reason why a line is unreadable, may give away another
     /// customer. So these warnings only count.
-    fn discreet_warnings(&self, query: &Query) -> Vec<String> {
+    pub fn discreet_warnings(&self, query: &Query, selection: &Selection) -> Vec<String> {
+        let damaged = self.files.values().filter(|notes| notes.ends_early).count();
         let counts = [
+            ("logs that end early, so that requests are missing", damaged as u64),
             ("unreadable lines", self.files.values().map(|notes| notes.unreadable).sum()),
             ("files with no request record", self.idle_files().count() as u64),
             ("doubtful objectives", query.doubts.len() as u64),
         ];
-        let counts = counts.into_iter().filter(|&(_, count)| count > 0).map(|(what, count)| {
-            format!("{what}: {}. A run without --where names them", text::count(count))
-        });
+        let counts = counts
+            .into_iter()
+            .filter(|&(_, count)| count > 0)
+            .map(|(what, count)| format!("{what}: {}", text::count(count)));
         let unmet = query.filter.iter().zip(&self.values).flat_map(|(condition, values)| {
             let unmet = condition.values.iter().filter(|&value| !values.0.contains(value));
             unmet.map(|value| format!("no request has `{}={value}`", condition.key))
         });
-        counts.chain(unmet).collect()
+        counts.chain(unmet).chain(self.record_warnings(selection)).collect()
     }
 
     /// An idle pod's log has no record, so that is only a warning.

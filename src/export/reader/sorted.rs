@@ -71,9 +71,10 @@ pub fn budget(
     let until = given(query.interval.until, selection.window.end);
     let statement = ledger.close(&names.upstreams, &names.groups, since, until);
     let statement = statement.ok_or_else(|| selection.empty(flags, query))?;
-    let warnings = census.warnings(query, &selection).into_iter().chain(names.warnings());
+    let last: Vec<_> = names.warnings().chain(statement.doubt()).collect();
     Ok(Budget {
-        warnings: warnings.chain(statement.doubt()).collect(),
+        warnings: [census.warnings(query, &selection), last.clone()].concat(),
+        discreet_warnings: [census.discreet_warnings(query, &selection), last].concat(),
         statement,
         by: query.by.as_ref().map(ToString::to_string),
         filter: query.conditions(),
