@@ -147,13 +147,17 @@ struct Stream {
 
 /// In order of arrival.
 fn streams<'a>(requests: impl Iterator<Item = &'a Request>) -> Vec<Stream> {
-    let mut replicas = BTreeMap::<u16, Vec<forecast::Request>>::new();
+    let mut replicas = BTreeMap::<u16, (Vec<forecast::Request>, Vec<bool>)>::new();
     for request in requests {
         // An open answer that is not streamed is taken to be running.
         let is_unseen = !request.streamed && request.outcome.is_none();
         let output = if is_unseen { request.answer } else { request.output };
         if output > 0.0 && (request.ttft.is_some() || !request.streamed) {
-            replicas.entry(request.ids.instance).or_default().push(forecast::Request {
+            let (requests, are_steady) = replicas.entry(request.ids.instance).or_default();
+            // A stream that was put aside for a while does not show the speed of a step.
+            let streaming = request.elapsed - request.ttft.unwrap_or_default();
+            are_steady.push(request.streamed && request.max_gap < (streaming / 20.0).max(2.0));
+            requests.push(forecast::Request {
                 arrival: request.arrival,
                 ttft: request.ttft,
                 duration: request.elapsed,
@@ -166,9 +170,9 @@ fn streams<'a>(requests: impl Iterator<Item = &'a Request>) -> Vec<Stream> {
         }
     }
     let mut streams = Vec::new();
-    for (instance, requests) in replicas {
+    for (instance, (requests, are_steady)) in replicas {
         let Some(sample) = Sample::untrimmed(&requests) else { continue };
-        let streamed = sample.streams.iter().filter(|stream| requests[stream.index].streamed);
+        let streamed = sample.streams.iter().filter(|stream| are_steady[stream.index]);
         streams.extend(streamed.map(|stream| Stream {
             arrival: requests[stream.index].arrival,
             end: requests[stream.index].arrival + f64::from(requests[stream.index].duration),
