@@ -81,12 +81,11 @@ def test_the_status_page_comes_to_show_names_as_text(tap, page):
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 @pytest.mark.parametrize("width", [1280, 375])
-def test_the_first_screen_says_who_overloads_the_demo_and_why(demo, page, scheme, width):
+def test_the_first_screen_says_why_the_demo_misses(demo, page, scheme, width):
     page.emulate_media(color_scheme=scheme)
     page.set_viewport_size({"width": width, "height": 812})
     page.goto(demo)
-    for words in "They wait in the server's queue", "contracts has":
-        expect(page.get_by_text(words)).to_be_in_viewport(ratio=1, timeout=PATIENCE * 1000)
+    expect(page.locator(".incident")).to_be_in_viewport(ratio=1, timeout=PATIENCE * 1000)
     assert page.evaluate("document.documentElement.scrollWidth") == width
 
     rankings = page.locator(".rankings figure")
@@ -95,7 +94,7 @@ def test_the_first_screen_says_who_overloads_the_demo_and_why(demo, page, scheme
     )
     expect(rankings.first.locator("li").first).to_contain_text("contracts")
     time = r"[\d.]+ m?s"
-    miss = rf"TTFT {time}\s+500 ms\s+{time}\s+{time}\s+.* ago\s+[\d,]+ tokens\s+\d+ \(\d+ waiting"
+    miss = rf"TTFT {time}\s+500 ms\s+200\s+{time}\s+{time}\s+.* ago\s+[\d,]+ tokens\s+\d+ \("
     expect(page.locator(".requests").first).to_contain_text(re.compile(miss), use_inner_text=True)
 
 

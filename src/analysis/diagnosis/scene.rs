@@ -21,6 +21,8 @@ use crate::meter::record::Outcome;
 pub struct Scene<'a> {
     /// A stretch of healthy traffic. It is empty if there was none.
     before: Vec<Request>,
+    /// Healthy traffic from long before that, if the server was healthy for so long.
+    long_before: Vec<Request>,
     /// The incident's requests, after those that led up to it.
     window: Vec<Request>,
     /// Where the incident is in `window`.
@@ -40,7 +42,8 @@ impl<'a> Scene<'a> {
         let Range { start, end } = run.places;
         let near = of(start.saturating_sub(BEFORE)..end.min(start + BEFORE));
         let replicas = BTreeSet::from_iter(near.map(|it: Request| it.ids.instance)).len();
-        let most = (BEFORE * replicas).min(MAX_REQUESTS);
+        // A long log can have many weak runs, and each needs little.
+        let most = if run.is_strong { (BEFORE * replicas).min(MAX_REQUESTS) } else { BEFORE };
 
         // A change precedes its misses, so the newest third of a healthy stretch is left out.
         let newest = |(first, end): (usize, usize)| {
@@ -51,8 +54,9 @@ impl<'a> Scene<'a> {
         let strong = |run: &&Run| run.is_strong;
         let earlier = earlier.iter().rev().filter(strong).map(|run| &run.places);
         let stretches = (earlier.clone().map(|places| places.end).chain([0]))
-            .zip([start].into_iter().chain(earlier.map(|places| places.start)));
-        let earlier = Vec::from_iter(stretches.take(MAX_STRETCHES).map(newest));
+            .zip([start].into_iter().chain(earlier.map(|places| places.start)))
+            .take(MAX_STRETCHES);
+        let earlier = Vec::from_iter(stretches.clone().map(newest));
         let lead_in = earlier.first().map_or(start, |before| before.end);
         // A lull between two incidents may have the trouble in it, so a long stretch is preferred.
         let longest = earlier.iter().map(Range::len).max().unwrap_or_default();
@@ -63,6 +67,14 @@ impl<'a> Scene<'a> {
             let length = (next - end).min(most);
             (length >= 2 * MIN_BEFORE).then_some(end + length / 3..end + length)
         };
+        let long_before = before.as_ref().and_then(|before| {
+            let oldest = |(first, end): (usize, usize)| {
+                let first = first.max(start.saturating_sub(8 * most));
+                (first + before.len() <= end.min(before.start))
+                    .then_some(first..first + before.len())
+            };
+            stretches.filter_map(oldest).last()
+        });
         let baseline = if before.is_some() { Baseline::Before } else { Baseline::After };
         let before = before.or_else(later);
 
@@ -70,6 +82,7 @@ impl<'a> Scene<'a> {
         let last = (end + most / 4).min(start + MAX_REQUESTS).min(requests.len());
         let mut scene = Self {
             before: of(before.unwrap_or_default()).collect(),
+            long_before: of(long_before.unwrap_or_default()).collect(),
             window: of(lead_in..last).collect(),
             during: start - lead_in..end.min(last) - lead_in,
             baseline,
@@ -82,7 +95,9 @@ impl<'a> Scene<'a> {
                 scene.during().iter().filter(|it| it.ids.instance != id).copied().collect();
             scene.baseline = Baseline::OtherReplicas;
         }
-        request::find_senders(scene.before.iter_mut().chain(&mut scene.window), names.profiles);
+        let all = scene.long_before.iter_mut().chain(&mut scene.before).chain(&mut scene.window);
+        request::find_senders(all, names.profiles);
+        request::fill_in_lengths(&mut scene.long_before, &mut [], 0);
         request::fill_in_lengths(&mut scene.before, &mut scene.window, scene.during.start);
         scene
     }
@@ -139,6 +154,9 @@ impl<'a> Scene<'a> {
         if let Some(silence) = silence.filter(|silence| silence.is_certain) {
             return hang(silence);
         }
+        if !run.is_strong {
+            return (self.unknown(), None);
+        }
         if self.before.is_empty() {
             return (Finding::NeverHeld, None);
         }
@@ -152,6 +170,8 @@ impl<'a> Scene<'a> {
             };
             is_usable.then(|| self.slowness(oldest))?.filter(|found| !is_drift(found))
         });
+        // Load that grows slowly, as on any morning, shows only against a much earlier time.
+        let explained = explained.or_else(|| self.slowness(&self.long_before));
         match (explained, silence) {
             // What differs at the very start, such as a cold cache, is nobody's change.
             (Some((finding @ Finding::Load { .. }, _)), _) if run.places.start < MIN_BEFORE => {

@@ -181,6 +181,17 @@ fn nobody_is_blamed_when_everyone_sends_more() {
 }
 
 #[test]
+fn load_that_grows_slowly_is_found_against_a_much_earlier_time() {
+    let minutes = (0..32).map(f64::from);
+    let ramp = minutes.flat_map(|it| sent(CHAT, 7.0 + 0.2 * it, 60.0 * it..60.0 * (it + 1.0), 1));
+    let found = found(vec![serve(ramp.collect(), steadily)]);
+    assert!(
+        !found.is_empty() && found.iter().all(|it| it.cause == Cause::MoreRequests),
+        "{found:?}"
+    );
+}
+
+#[test]
 fn each_change_of_lengths_has_its_own_cause() {
     let longer_answer =
         |it: &mut Request| (it.output, it.answer) = (3.5 * it.output, 3.5 * it.answer);
