@@ -10,7 +10,6 @@ use super::layout::{Layout, Measure};
 use super::series::{Cap, Counters, GroupKey, GroupTotals, WindowCounter};
 use super::threads::OpenCounts;
 use super::upstream::{Findings, UpstreamTotals};
-use crate::analysis::forecast::Forecast;
 use crate::analysis::statistics::ratio;
 use crate::meter::record::{Fault, Phase};
 
@@ -56,13 +55,6 @@ pub struct UpstreamSnapshot {
     /// The requests that were open at the last tick, by their model's label.
     pub open: BTreeMap<Arc<str>, OpenCounts>,
     pub findings: Findings,
-    pub forecast: Option<Arc<Forecast>>,
-}
-
-impl UpstreamSnapshot {
-    pub fn utilization(&self) -> Option<f64> {
-        self.findings.utilization
-    }
 }
 
 pub struct GroupSnapshot {

@@ -118,7 +118,6 @@ impl UpstreamMetrics {
             arrivals: self.arrivals.iter().map(|window| window.rates(view.now)[()]).collect(),
             open,
             findings: self.findings.clone(),
-            forecast: self.findings.forecast.clone(),
         }
     }
 
