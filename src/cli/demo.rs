@@ -140,8 +140,10 @@ async fn show(
             let totals = Totals::new(&snapshot);
             let waiting = snapshot.in_flight(Phase::Waiting);
             let row = StageRow::new(&totals.since(&before), waiting);
-            if !is_rest {
-                app.admin.incidents().into_iter().for_each(|it| table.add_incident(it));
+            app.admin.incidents().into_iter().for_each(|incident| table.add_incident(incident));
+            if is_rest {
+                output.write(table.diagnosis()).await?;
+            } else {
                 output.write(if now < end { table.live_row(&row) } else { table.add(row) }).await?;
             }
             if now >= end {

@@ -149,7 +149,8 @@ impl<'a> Replica<'a> {
     /// Searches again with a worse model, and keeps more in hand the further the estimate is from
     /// the load.
     fn low(&self, search: &Search<'_>, model: Model, estimate: f64) -> f64 {
-        let most = estimate * (self.traffic.own_rate / estimate).sqrt().clamp(FAR_SHARE, 1.0);
+        let nearness = (self.traffic.own_rate / estimate).sqrt();
+        let most = estimate * nearness.clamp(USUAL_SHARE, 1.0).min(FAR_FACTOR * nearness);
         let worse = (1.0 + 4.0 * self.traffic.burstiness / self.root_of_count()).max(WORSE);
         let lower = |so_far: f64, model: Model| {
             let bracket = Bracket { held: self.traffic.own_rate / SPAN, failed: so_far };
@@ -231,8 +232,10 @@ const BETTER: f64 = 1.12;
 /// For `low`, each sequence beyond the batches that were seen costs this share of a mean one more.
 /// That is several times what an H100 lost as its clock fell under its power limit.
 const UNSEEN_COST: f64 = 0.07;
-/// Far from the load that was seen, `low` is at most this share of the estimate.
-const FAR_SHARE: f64 = 0.75;
+/// `low` is at most this share of an estimate that is 1.8 to 3.5 times the load. Beyond that, it is
+/// at most `FAR_FACTOR` times the geometric mean of the two.
+const USUAL_SHARE: f64 = 0.75;
+const FAR_FACTOR: f64 = 1.4;
 /// This raises `high` by 9% each time the reach doubles.
 const REACH_EXPONENT: f64 = 0.12;
 

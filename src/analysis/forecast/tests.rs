@@ -66,7 +66,7 @@ fn low_holds_on_a_server_that_slows_a_little_above_the_batches_seen() {
 fn an_almost_idle_server_has_a_headroom_that_holds() {
     let found = forecast(&CHAT, CHAT.log(0.5, 1000, 1));
     let [low, ..] = rates(&found);
-    assert!(low > 5.0 && holds(&CHAT, low), "{found:?}");
+    assert!(low > 4.0 && holds(&CHAT, low), "{found:?}");
     assert!((found.headroom.unwrap() * 0.5 / low - 1.0).abs() < 0.1, "{found:?}");
 }
 

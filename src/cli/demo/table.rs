@@ -25,6 +25,7 @@ pub struct Table {
     forecast_row: Option<usize>,
     /// The last that the tap said of an incident in this round.
     incident: Option<Incident>,
+    has_diagnosed: bool,
     has_heading: bool,
     has_concluded: bool,
 }
@@ -71,6 +72,7 @@ impl Table {
             forecast: Arc::new(Unknown::TooFewRequests.into()),
             forecast_row: None,
             incident: None,
+            has_diagnosed: false,
             has_heading: false,
             has_concluded: false,
         }
@@ -112,6 +114,7 @@ impl Table {
 
     pub fn add(&mut self, row: StageRow) -> String {
         self.rows.push(row);
+        self.has_diagnosed = false;
         self.line(&row) + "\n"
     }
 
@@ -150,11 +153,16 @@ impl Table {
         let rows = std::mem::take(&mut self.rows);
         let Some(sentence) = conclusion(&rows, self.class.target) else { return String::new() };
         let review = if self.has_concluded { String::new() } else { self.review(&rows) };
-        let diagnosis = self.incident.take().map(|Incident { cause, explanation, .. }| {
-            self.paint(RED, &wrapped(&format!("Diagnosis: {}. {explanation}", cause.headline())))
-        });
         let conclusion = self.paint(BOLD, &wrapped(&sentence));
-        format!("\n{conclusion}{review}{}", diagnosis.unwrap_or_default())
+        format!("\n{conclusion}{review}{}", self.diagnosis())
+    }
+
+    /// Names the round's incident once. The tap may find it only during the rest.
+    pub fn diagnosis(&mut self) -> String {
+        let untold = self.incident.take().filter(|_| !self.has_diagnosed);
+        let Some(Incident { cause, explanation, .. }) = untold else { return String::new() };
+        self.has_diagnosed = true;
+        self.paint(RED, &wrapped(&format!("Diagnosis: {}. {explanation}", cause.headline())))
     }
 
     fn review(&self, rows: &[StageRow]) -> String {
@@ -210,7 +218,9 @@ impl Table {
 
 /// A sentence that sums up a round, whether or not its goodput collapsed.
 fn conclusion(rows: &[StageRow], target: f64) -> Option<String> {
-    let StageRow { offered, throughput, goodput, attainment, waiting, .. } = *rows.last()?;
+    // On a busy host the tap's own pauses can leave a whole stage unjudged.
+    let last = rows.iter().rfind(|row| row.attainment.is_some())?;
+    let StageRow { offered, throughput, goodput, attainment, waiting, .. } = *last;
     let peak = rows.iter().map(|row| row.goodput).fold(0.0, f64::max);
     let finding = match attainment? {
         share if share >= target => "and still met the target".into(),
@@ -369,6 +379,30 @@ mod tests {
 
         table.add(row(80.0, 80.0, 80.0));
         assert!(!table.end_round().contains("forecast"));
+    }
+
+    #[test]
+    fn a_round_s_incident_is_named_once_even_if_it_is_found_late() {
+        let incident = Incident {
+            from: jiff::Timestamp::UNIX_EPOCH,
+            until: jiff::Timestamp::UNIX_EPOCH,
+            classes: [].into(),
+            misses: 9,
+            cause: crate::analysis::diagnosis::Cause::MoreRequests,
+            culprit: None,
+            explanation: "The load grew.".into(),
+        };
+        let mut table = table(false, false);
+        for is_late in [false, true] {
+            table.add(row(130.0, 120.0, 60.0));
+            table.incident = (!is_late).then(|| incident.clone());
+            let mut said = table.end_round();
+            for _ in 0..2 {
+                table.add_incident(incident.clone());
+                said += &table.diagnosis();
+            }
+            assert_eq!(said.matches("The load grew.").count(), 1, "{said}");
+        }
     }
 
     #[test]

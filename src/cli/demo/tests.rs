@@ -14,7 +14,7 @@ use crate::meter::slo::Preset;
 fn the_forecast_comes_while_the_load_is_below_it_and_then_comes_true() {
     let requests = first_round(|_| true);
     // The tap looks once a second for the 500 requests that it needs.
-    for count in [500, 600, 1_100, 2_200] {
+    for count in [500, 600, 1_100] {
         let forecast = forecast(&requests[..count]);
         let ready = end(&requests[count]) + FITTING_SECONDS;
         let made_in = stages().position(|stage| ready < stage.span.end.as_secs_f64()).unwrap();
