@@ -49,13 +49,17 @@ impl Surge {
             groups.iter().filter(|(_, own)| is_narrow(own) && own.requests() < all.requests()),
         );
         let blame = |shift: &dyn Fn(Pair) -> Shift| {
-            let groups = groups.iter().map(|&(group, &own)| (group, shift(own), shift(all - own)));
-            let culprits = groups.filter(|(_, own, rest)| own.outweighs(rest));
-            let (group, own, rest) = culprits.min_by(|a, b| a.1.load().total_cmp(&b.1.load()))?;
-            let growth = 1.0 + own.rise() + rest.rise().max(0.0);
-            (growth >= 1.0 + MIN_RISE).then(|| Self {
-                growth,
-                finding: own.finding(),
+            let culprits = groups.iter().filter_map(|&(group, &own)| {
+                let (own, rest) = (shift(own), shift(all - own));
+                let (alone, rise) = (own.beyond(&rest), own.rise() + rest.rise().max(0.0));
+                // What all senders share is often the slow rise of the day, so it counts for less.
+                let is_main = alone.rise() >= (0.6 * (rise - alone.rise())).max(0.75 * MIN_RISE);
+                (is_main && rise >= MIN_RISE).then_some((group, alone, rise))
+            });
+            let (group, alone, rise) = culprits.min_by(|a, b| a.1.load().total_cmp(&b.1.load()))?;
+            Some(Self {
+                growth: 1.0 + rise,
+                finding: alone.finding(),
                 culprit: Some(group.clone()),
             })
         };
@@ -226,12 +230,19 @@ impl Shift {
         self
     }
 
-    /// Whether this group's change is most of the whole, and is not one that the rest share.
-    fn outweighs(&self, rest: &Self) -> bool {
-        let [(factor, _), ..] = self.effects();
-        let [own, others] = [self, rest].map(|shift| shift.figures[factor as usize]);
-        let is_own = others.shift + 2.0 * others.error < 0.6 * own.shift;
-        is_own && self.rise() >= rest.rise().max(0.75 * MIN_RISE)
+    /// Keeps only the changes that the rest clearly do not share.
+    fn beyond(mut self, rest: &Self) -> Self {
+        // One of many groups will have a burst, so a rate that has hardly doubled must be surer.
+        let rate = &mut self.figures[Factor::Rate as usize];
+        if rate.shift < (4.5 * rate.error).min(0.5) {
+            rate.shift = 0.0;
+        }
+        for (own, others) in self.figures.iter_mut().zip(rest.figures) {
+            if others.shift + 2.0 * others.error >= 0.6 * own.shift {
+                own.shift = 0.0;
+            }
+        }
+        self
     }
 
     /// The load that the figures which truly changed add, as a share of all the usual load.

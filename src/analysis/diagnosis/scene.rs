@@ -185,6 +185,8 @@ impl<'a> Scene<'a> {
             {
                 (Finding::NeverHeld, None)
             }
+            // Any replica of a fleet can have one bad moment.
+            _ if run.misses < 50 => (self.unknown(), None),
             _ => (self.unknown(), self.odd_replica().map(|(_, culprit)| culprit)),
         }
     }
