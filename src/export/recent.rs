@@ -1,15 +1,13 @@
 //! Keeps the newest requests for the admin port: the misses whole, and all of them in brief.
 
 use std::collections::{HashMap, VecDeque};
-use std::hash::Hash;
+use std::hash::BuildHasher;
 use std::mem::take;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
-use xxhash_rust::xxh3::Xxh3Default;
-
 use crate::analysis::diagnosis::Request;
-use crate::analysis::row::{NameIds, Profile, Row};
+use crate::analysis::row::{Profile, Row};
 use crate::meter::record::{Outcome, Record, TokenSource};
 
 /// A handle on the requests that ended lately.
@@ -21,7 +19,7 @@ struct Kept {
     misses: VecDeque<Arc<Record>>,
     ended: Vec<Ended>,
     /// By their hash, so that a known sender costs a request no allocation.
-    senders: HashMap<u128, Arc<Sender>>,
+    senders: HashMap<u64, Arc<Sender>>,
 }
 
 /// A request in brief.
@@ -45,35 +43,17 @@ pub struct Sender {
 impl Recent {
     pub const MAX_MISSES: usize = 200;
 
-    pub(super) fn add(&self, record: &Record, arrival: Instant) {
-        let request = Request::from(&Row::new(record, record.verdict, NameIds::default()));
+    pub(super) fn add(&self, record: &Record, row: &Row, arrival: Instant) {
         let refusal = record.status.filter(|_| record.outcome == Outcome::ClientError);
         let is_estimated = record.outcome == Outcome::Completed
             && [record.input_tokens_source, record.output_tokens_source]
                 .contains(&Some(TokenSource::Estimate));
-        let hash = |is_named: bool| {
-            let mut hasher = Xxh3Default::new();
-            let names = is_named.then_some((&record.model, &record.labels, &record.engine_version));
-            (&record.upstream, &record.slo, names).hash(&mut hasher);
-            hasher.digest128()
-        };
-        let own = hash(true);
 
         let mut kept = self.lock();
-        if kept.ended.len() == MAX_ENDED {
-            return;
+        if kept.ended.len() < MAX_ENDED {
+            let sender = kept.sender(record);
+            kept.ended.push(Ended { sender, arrival, request: row.into(), refusal, is_estimated });
         }
-        let is_named = kept.senders.len() < MAX_SENDERS || kept.senders.contains_key(&own);
-        let sender =
-            kept.senders.entry(if is_named { own } else { hash(false) }).or_insert_with(|| {
-                Arc::new(Sender {
-                    upstream: record.upstream.clone(),
-                    class: record.slo.clone(),
-                    profile: if is_named { record.into() } else { Profile::default() },
-                })
-            });
-        let sender = sender.clone();
-        kept.ended.push(Ended { sender, arrival, request, refusal, is_estimated });
     }
 
     pub(super) fn add_miss(&self, record: Arc<Record>) {
@@ -98,6 +78,38 @@ impl Recent {
 
     fn lock(&self) -> MutexGuard<'_, Kept> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Kept {
+    fn sender(&mut self, record: &Record) -> Arc<Sender> {
+        if let Some(last) = self.ended.last().filter(|last| last.sender.has_sent(record)) {
+            return last.sender.clone();
+        }
+        let hash = |is_named: bool| {
+            let names = is_named.then_some((&record.model, &record.labels, &record.engine_version));
+            self.senders.hasher().hash_one((&record.upstream, &record.slo, names))
+        };
+        let own = hash(true);
+        let is_named = self.senders.len() < MAX_SENDERS || self.senders.contains_key(&own);
+        let key = if is_named { own } else { hash(false) };
+        let new = || Sender {
+            upstream: record.upstream.clone(),
+            class: record.slo.clone(),
+            profile: if is_named { record.into() } else { Profile::default() },
+        };
+        self.senders.entry(key).or_insert_with(|| new().into()).clone()
+    }
+}
+
+impl Sender {
+    fn has_sent(&self, record: &Record) -> bool {
+        let Profile { model, labels, engine_version } = &self.profile;
+        let own = record.labels.iter().flatten();
+        (&self.upstream, &self.class, model) == (&record.upstream, &record.slo, &record.model)
+            && engine_version.as_deref() == record.engine_version.as_deref()
+            && (own.filter_map(|(name, value)| Some((name, value.as_ref()?))))
+                .eq(labels.iter().map(|(name, value)| (name, value)))
     }
 }
 

@@ -60,7 +60,7 @@ fn every_flag_and_variable_is_documented() {
 
 #[test]
 fn every_link_leads_somewhere() {
-    let top = ["README.md", "CONTRIBUTING.md", "SECURITY.md"].map(PathBuf::from);
+    let top = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "SECURITY.md"].map(PathBuf::from);
     let pages =
         files(Path::new("docs")).into_iter().filter(|file| file.extension().unwrap() == "md");
     for page in pages.chain(top) {
