@@ -309,7 +309,7 @@ impl Meter {
     }
 
     /// The WebSocket's 101 stands for the response's head.
-    pub fn accept_on_socket(&mut self) {
+    pub fn accept_on_websocket(&mut self) {
         let streamed = self.request().expects_stream();
         self.head = Some(ResponseHead { at: Duration::ZERO, status: 101, streamed });
     }

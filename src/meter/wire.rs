@@ -39,7 +39,7 @@ pub use event::{Delta, Event, Failure, MAX_CHOICES, Unseen};
 pub use message::{Envelope, EnvelopeReader, EventKind, MessageReader, ResponseStatus};
 pub use request::{FieldValue, Request, RequestReader, WantedField};
 pub use response::{Refusal, ResponseReader, usage_in_headers};
-pub use route::{Route, SocketRoute};
+pub use route::{Route, WebSocketRoute};
 pub use text::{MAX_TEXT, TextSize};
 pub use usage::{ServerTimes, Usage};
 

@@ -138,7 +138,7 @@ impl Draft {
         let observed = self.open(thread, now);
         let mut observation = observed.get();
         observation.context.upstream_request_id = upstream_request_id;
-        observation.meter.accept_on_socket();
+        observation.meter.accept_on_websocket();
         observation.request_end(now);
         drop(observation);
         observed

@@ -31,7 +31,7 @@ use super::stopwatch::Stopwatch;
 use super::worker::ThreadState;
 use crate::meter::record::{Api, Cause, Fault};
 use crate::meter::wire::websocket::{FrameReader, Part};
-use crate::meter::wire::{DecoderBudgets, SocketRoute};
+use crate::meter::wire::{DecoderBudgets, WebSocketRoute};
 use crate::meter::{Ending, Moment, Wait};
 use session::{Session, When};
 
@@ -231,7 +231,7 @@ impl Handshake {
         {
             return None;
         }
-        let SocketRoute { api, model } = SocketRoute::find(head.uri.path(), head.uri.query())?;
+        let WebSocketRoute { api, model } = WebSocketRoute::find(head.uri.path(), head.uri.query())?;
         let mut headers = HeaderMap::new();
         for (name, value) in &head.headers {
             // The messages are not this request's body. The values are copied, because the
@@ -320,7 +320,7 @@ impl Reader {
 }
 
 fn frame_reader(is_compressed: bool, budgets: &DecoderBudgets) -> FrameReader {
-    FrameReader::new(is_compressed.then_some(&budgets.sockets))
+    FrameReader::new(is_compressed.then_some(&budgets.websockets))
 }
 
 /// The bytes that are read or inflated in a turn, which takes well under a millisecond.

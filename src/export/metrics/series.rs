@@ -412,10 +412,10 @@ impl Series {
 /// has used it for an hour.
 struct Table<K, V> {
     indices: HashMap<Arc<K>, usize>,
-    rows: Slab<Row<K, V>>,
+    rows: Slab<Expiring<K, V>>,
 }
 
-struct Row<K, V> {
+struct Expiring<K, V> {
     key: Arc<K>,
     value: V,
     birth: Birth,
@@ -461,7 +461,7 @@ impl<K: Eq + Hash, V> Table<K, V> {
     fn insert(&mut self, key: K, value: V) -> usize {
         let key = Arc::new(key);
         let birth = Birth::default();
-        let row = Row { key: key.clone(), value, birth, users: 0, last_released: Duration::ZERO };
+        let row = Expiring { key: key.clone(), value, birth, users: 0, last_released: Duration::ZERO };
         let index = self.rows.insert(row);
         self.indices.insert(key, index);
         index

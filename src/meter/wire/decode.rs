@@ -297,7 +297,7 @@ impl InflationLimit {
 pub struct DecoderBudgets {
     pub requests: Budget,
     pub responses: Budget,
-    pub sockets: Budget,
+    pub websockets: Budget,
 }
 
 impl Default for DecoderBudgets {
@@ -305,7 +305,7 @@ impl Default for DecoderBudgets {
         Self {
             requests: Budget::new(64 << 20),
             responses: Budget::new(DECODER_BUDGET),
-            sockets: Budget::new(128 << 20),
+            websockets: Budget::new(128 << 20),
         }
     }
 }

@@ -13,7 +13,7 @@ use StreamMode::*;
 
 /// What the path of a metered request says about it.
 pub struct Route {
-    row: &'static Row,
+    row: &'static RouteRule,
     /// The API, if the configuration names it. The row then gives only its operation.
     api: Option<Api>,
     stream_mode: StreamMode,
@@ -51,7 +51,7 @@ impl Route {
     }
 
     /// The route of one request on a WebSocket of this API.
-    pub fn on_socket(api: Api, operation: Operation, model: Option<String>) -> Self {
+    pub fn on_websocket(api: Api, operation: Operation, model: Option<String>) -> Self {
         // A transcription's deltas come at the speaker's pace, so only its end is timed.
         let (over_http, stream_mode) = match operation {
             Operation::Transcription => (Api::OpenaiTranscription, StreamMode::Never),
@@ -92,13 +92,13 @@ impl Route {
 }
 
 /// What the target of a metered WebSocket says about it.
-pub struct SocketRoute {
+pub struct WebSocketRoute {
     pub api: Api,
     /// The model, if the query names one.
     pub model: Option<String>,
 }
 
-impl SocketRoute {
+impl WebSocketRoute {
     /// Returns `None` if the WebSocket is not metered.
     pub fn find(path: &str, query: Option<&str>) -> Option<Self> {
         let api = match path.strip_suffix('/').unwrap_or(path).rsplit('/').next()? {
@@ -123,7 +123,7 @@ fn model_from(part: &str) -> Option<String> {
 }
 
 /// The first row that matches is used.
-static ROWS: &[Row] = &[
+static ROWS: &[RouteRule] = &[
     row("/chat/completions", Chat, OnRequest, &[OpenaiChat]),
     row("/chat/completions/batch", Chat, Never, &[OpenaiChat]),
     row("/v1/completions", Completion, OnRequest, &[OpenaiCompletions]),
@@ -197,7 +197,7 @@ static ROWS: &[Row] = &[
 const LOOK_ALIKES: [&str; 2] = ["/token/encode", "/tokenizer/encode"];
 
 /// Only the configuration gives this API a path.
-static OPAQUE: Row = row("", Operation::Other, OnRequest, &[Opaque]);
+static OPAQUE: RouteRule = row("", Operation::Other, OnRequest, &[Opaque]);
 
 /// The id of a profile or of provisioned throughput does not name its model.
 const BEDROCK_BY_BODY: &[(Operation, Apis)] = &[
@@ -213,7 +213,7 @@ const INVOKED_BY_BODY: &[(Operation, Apis)] =
     &[(Chat, &[OpenaiChat]), (Embedding, &[Embeddings]), (Operation::Rerank, &[Api::Rerank])];
 
 /// One metered path.
-struct Row {
+struct RouteRule {
     /// How the path ends. A `*` stands for the model, and an empty pattern for the root.
     pattern: &'static str,
     operation: Operation,
@@ -259,8 +259,8 @@ const fn row(
     operation: Operation,
     stream_mode: StreamMode,
     apis: Apis,
-) -> Row {
-    Row {
+) -> RouteRule {
+    RouteRule {
         pattern,
         operation,
         stream_mode,
@@ -271,7 +271,7 @@ const fn row(
     }
 }
 
-impl Row {
+impl RouteRule {
     const fn or_by_body(self, by_body: &'static [(Operation, Apis)]) -> Self {
         Self { by_body, ..self }
     }

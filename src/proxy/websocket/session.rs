@@ -174,7 +174,7 @@ impl Session {
         self.follow_reload();
         let Handshake { server, api, query_model, headers, .. } = &*self.handshake;
         let model = model.or(query_model.as_ref()).or(self.model.as_ref());
-        let route = Route::on_socket(*api, operation, model.cloned());
+        let route = Route::on_websocket(*api, operation, model.cloned());
         let (rules, stopwatch, client_values) =
             (&self.rules, &self.stopwatch, self.client_values.clone());
         let source = Source { server, rules, headers, client_values, stopwatch };
