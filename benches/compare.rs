@@ -28,7 +28,9 @@ fn main() {
         println!("| After | Slower | Same | Faster | Unknown | Worst TTFT | Worst TPOT |");
         println!("|---|---|---|---|---|---|---|");
         for (name, slowness, load, longer) in CASES {
-            let mut observe = |server: Scenario, rate| Observations::of_replica(&server.log(rate, requests, rng.u64(..)));
+            let mut observe = |server: Scenario, rate| {
+                Observations::of_replica(&server.log(rate, requests, rng.u64(..)))
+            };
             let found = servers.map(|(server, capacity)| {
                 let changed = Scenario { input: server.input * longer, ..server.slowed(slowness) };
                 let before = observe(server, 0.5 * capacity);

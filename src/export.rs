@@ -14,12 +14,13 @@ mod recent;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::analysis::row::{NameIds, Row};
 use crate::meter::record::Record;
 use estimates::EstimateWarnings;
 pub use forecast::Forecaster;
 use log::RequestLog;
 use otlp::{SpanExporter, SpanOrigin};
-pub use recent::{Ended, Recent};
+pub use recent::{Brief, Recent};
 
 /// Every receiver of finished records, other than the metrics.
 pub struct Sinks {
@@ -50,8 +51,9 @@ impl Sinks {
     /// `arrival` is the record's time on a clock that nobody can set.
     pub fn publish(&self, record: Record, arrival: Instant, span: Option<SpanOrigin>) {
         self.estimates.check(&record);
-        self.forecaster.add_at(&record, arrival);
-        self.recent.add(&record, arrival);
+        let row = Row::new(&record, record.verdict, NameIds::default());
+        self.forecaster.add(&record, row, arrival);
+        self.recent.add(&record, &row, arrival);
         // Most records go no further than the log, which allocates only if it is on.
         if !record.verdict.is_miss() && span.is_none() {
             return self.log.write(record);

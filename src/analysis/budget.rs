@@ -12,7 +12,7 @@ use super::statistics::{Tally, ratio};
 use crate::meter::record::Verdict;
 
 /// Everything that `tokentap budget` prints.
-pub struct Budget {
+pub struct ErrorBudget {
     pub statement: Statement,
     pub by: Option<String>,
     /// The conditions of `--where`, such as `tenant=a`.

@@ -19,7 +19,7 @@ use super::row::{ClassCriteria, Row};
 use super::statistics::{Quantity, Rates, Summary, WorkTotals};
 use crate::meter::record::Operation;
 use crate::meter::slo::Class;
-use stretch::{Finding, Replica, SAME_LOAD, StretchSet};
+use stretch::{Judgement, Replica, SAME_LOAD, StretchSet};
 
 /// The requests that count as load, for each replica.
 pub struct Load<'a> {
@@ -99,7 +99,7 @@ impl Capacity {
         let stretches = || replicas.iter().flat_map(|replica| &replica.stretches);
         let mut ceiling = f64::INFINITY;
         let busiest = loop {
-            let held = stretches().filter(|it| it.finding == Finding::Held && it.rate < ceiling);
+            let held = stretches().filter(|it| it.finding == Judgement::Held && it.rate < ceiling);
             let busiest = held.map(|stretch| stretch.rate).reduce(f64::max);
             let busiest = busiest.ok_or_else(|| NoCapacity::none_held(replicas))?;
             let evidence = StretchSet::telling_of(replicas, busiest);
@@ -112,7 +112,7 @@ impl Capacity {
 
         // The busiest alone is the luckiest of many tries, and would overstate the capacity.
         let held =
-            StretchSet::new(replicas, |it| it.finding == Finding::Held && it.is_near(busiest));
+            StretchSet::new(replicas, |it| it.finding == Judgement::Held && it.is_near(busiest));
         let rate = held.mean_rate();
         let requests = held.rows().count() as f64;
         let tokens = held.rows().collect::<WorkTotals>().all.per(requests / rate);
@@ -170,10 +170,10 @@ impl NoCapacity {
         let all = StretchSet::new(replicas, |_| true);
         let stretches = replicas.iter().flat_map(|replica| &replica.stretches);
         Self::NoneHeld {
-            missed: all.count(|finding| finding == Finding::Missed),
-            fell_behind: all.count(|finding| finding == Finding::FellBehind),
-            unsure: all.count(|finding| finding == Finding::Unsure),
-            lucky: all.count(|finding| finding == Finding::Held),
+            missed: all.count(|finding| finding == Judgement::Missed),
+            fell_behind: all.count(|finding| finding == Judgement::FellBehind),
+            unsure: all.count(|finding| finding == Judgement::Unsure),
+            lucky: all.count(|finding| finding == Judgement::Held),
             interrupted: stretches.clone().filter(|it| it.is_interrupted).count() as u64,
             lowest_requests_per_second: stretches.map(|it| it.rate).fold(f64::INFINITY, f64::min),
         }

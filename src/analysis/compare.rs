@@ -55,7 +55,8 @@ impl Comparison {
         let (failures, more_failures) = Counts::failures(counts, threshold);
         let (unanswered, more_unanswered) = Counts::unanswered(counts, threshold);
         // vLLM leaves out a count of zero, so only the TTFT tells a lost cache from a silent one.
-        let starts_later = speed.ttft.is_some_and(|it| Finding::of(it, threshold) == Finding::Slower);
+        let starts_later =
+            speed.ttft.is_some_and(|it| Finding::of(it, threshold) == Finding::Slower);
         let has_lost_cache = cached.has_fallen && (is_cached.is_some() || starts_later);
         let harms = [
             (more_failures == Rise::Clear).then_some(Harm::MoreFailures),
@@ -65,8 +66,12 @@ impl Comparison {
         let (finding, unknown) = match speed.finding {
             _ if !worse.is_empty() => (Finding::Worse, None),
             Finding::Slower => (Finding::Slower, None),
-            _ if more_unanswered == Rise::Clear => (Finding::Unknown, Some(Unknown::MoreUnanswered)),
-            _ if more_failures == Rise::Possible => (Finding::Unknown, Some(Unknown::FailuresTooClose)),
+            _ if more_unanswered == Rise::Clear => {
+                (Finding::Unknown, Some(Unknown::MoreUnanswered))
+            }
+            _ if more_failures == Rise::Possible => {
+                (Finding::Unknown, Some(Unknown::FailuresTooClose))
+            }
             finding => (finding, speed.unknown),
         };
         let (cached_input, traffic) = (cached.shares, TrafficChange::new(counts));
@@ -213,7 +218,11 @@ impl<'a> Split<'a> {
     }
 
     pub fn side(&self, groups: Vec<u16>) -> Side<'_> {
-        Side { members: groups.iter().filter_map(|it| self.groups.get(it)).collect(), groups, split: self }
+        Side {
+            members: groups.iter().filter_map(|it| self.groups.get(it)).collect(),
+            groups,
+            split: self,
+        }
     }
 
     fn observe(&self, cache: Cache) -> BTreeMap<u16, Observations> {
@@ -275,7 +284,8 @@ impl<'a> Side<'a> {
     }
 
     fn observations(&self, cache: Cache) -> Observations {
-        let observed = self.split.observed[cache as usize].get_or_init(|| self.split.observe(cache));
+        let observed =
+            self.split.observed[cache as usize].get_or_init(|| self.split.observe(cache));
         Observations::merged(self.groups.iter().filter_map(|it| observed.get(it)), self.most())
     }
 

@@ -2,7 +2,7 @@
 //!
 //! [`runs`] finds when requests missed, and a [`scene`] finds why. A [`Watch`] does so live.
 
-mod finding;
+mod cause;
 mod group;
 mod load;
 mod request;
@@ -23,7 +23,7 @@ use super::row::{Profile, Row};
 use crate::base::text::plural;
 use scene::Scene;
 
-pub use finding::Cause;
+pub use cause::Cause;
 pub use group::Culprit;
 pub use request::Request;
 pub use silence::MIN_SILENCE;
@@ -87,8 +87,8 @@ pub fn incidents<R: Copy + Into<Request>>(requests: &[R], names: Names<'_>) -> V
     let mut last_before = None;
     for run in &runs {
         let scene = Scene::new(requests, run, &runs, names);
-        let (finding, culprit) = scene.diagnose(run);
-        let Some(incident) = scene.incident(run, &finding, culprit) else { continue };
+        let (evidence, culprit) = scene.diagnose(run);
+        let Some(incident) = scene.incident(run, &evidence, culprit) else { continue };
         // Trouble that returns before the server has been healthy for long is the same trouble.
         let before = scene.baseline_start();
         match incidents.last_mut() {

@@ -329,37 +329,37 @@ mod tests {
         assert_eq!((median([4.0, 1.0, 3.0, 2.0]), percentile(99.0, [])), (Some(2.0), None));
     }
 
-#[test]
-fn each_statistic_covers_the_requests_that_it_should() {
-    let whole = json!({
-        "ttft_seconds": 1, "tpot_seconds": 0.25, "duration_seconds": 4, "elapsed_seconds": 4,
-        "input_tokens": 40, "cached_input_tokens": 10, "output_tokens": 12, "reasoning_tokens": 6,
-    });
-    let mut cut_off = row(0.0, whole.clone());
-    (cut_off.outcome, cut_off.verdict) =
-        (Outcome::Truncated, Verdict::Failed);
-    let refused = row(0.0, json!({"outcome": "client_error", "verdict": "excluded"}));
-    let instant = row(0.0, json!({"verdict": "slow_total", "tpot_seconds": 0, "input_tokens": 0}));
-    let rows = [row(0.0, whole), cut_off, refused, instant];
-    assert_eq!(rows.map(|row| row.is_judged()), [true, true, false, true]);
-    let found = Statistics::new(rows.iter(), 2.0);
+    #[test]
+    fn each_statistic_covers_the_requests_that_it_should() {
+        let whole = json!({
+            "ttft_seconds": 1, "tpot_seconds": 0.25, "duration_seconds": 4, "elapsed_seconds": 4,
+            "input_tokens": 40, "cached_input_tokens": 10, "output_tokens": 12, "reasoning_tokens": 6,
+        });
+        let mut cut_off = row(0.0, whole.clone());
+        (cut_off.outcome, cut_off.verdict) = (Outcome::Truncated, Verdict::Failed);
+        let refused = row(0.0, json!({"outcome": "client_error", "verdict": "excluded"}));
+        let instant =
+            row(0.0, json!({"verdict": "slow_total", "tpot_seconds": 0, "input_tokens": 0}));
+        let rows = [row(0.0, whole), cut_off, refused, instant];
+        assert_eq!(rows.map(|row| row.is_judged()), [true, true, false, true]);
+        let found = Statistics::new(rows.iter(), 2.0);
 
-    assert_eq!((found.attainment, found.offered_requests_per_second), (Some(1.0 / 3.0), 2.0));
-    assert_eq!(figures(found.throughput), [1.0, 40.0, 12.0]);
-    assert_eq!(figures(found.goodput.times(4.0)), [2.0, 80.0, 24.0]);
-    for (summary, count, mean) in [
-        (found.generation_tokens_per_second, 2, 4.0),
-        (found.end_to_end_tokens_per_second, 1, 3.0),
-        (found.input_tokens, 2, 20.0),
-    ] {
-        assert_eq!((summary.count, summary.mean), (count, Some(mean)));
+        assert_eq!((found.attainment, found.offered_requests_per_second), (Some(1.0 / 3.0), 2.0));
+        assert_eq!(figures(found.throughput), [1.0, 40.0, 12.0]);
+        assert_eq!(figures(found.goodput.times(4.0)), [2.0, 80.0, 24.0]);
+        for (summary, count, mean) in [
+            (found.generation_tokens_per_second, 2, 4.0),
+            (found.end_to_end_tokens_per_second, 1, 3.0),
+            (found.input_tokens, 2, 20.0),
+        ] {
+            assert_eq!((summary.count, summary.mean), (count, Some(mean)));
+        }
+        let load = found.workload;
+        let shares = [load.streamed_share, load.cached_input_share, load.reasoning_share];
+        assert_eq!((shares, load.mean_in_flight), ([0.5, 0.25, 0.5].map(Some), 5.0));
     }
-    let load = found.workload;
-    let shares = [load.streamed_share, load.cached_input_share, load.reasoning_share];
-    assert_eq!((shares, load.mean_in_flight), ([0.5, 0.25, 0.5].map(Some), 5.0));
-}
 
-fn figures(rates: Rates) -> [f64; 3] {
-    [rates.requests_per_second, rates.input_tokens_per_second, rates.output_tokens_per_second]
-}
+    fn figures(rates: Rates) -> [f64; 3] {
+        [rates.requests_per_second, rates.input_tokens_per_second, rates.output_tokens_per_second]
+    }
 }

@@ -55,7 +55,11 @@ pub fn run(args: CompareArgs) -> Result<ExitCode, String> {
     let inputs = match (args.at.is_some() || args.by.is_some(), args.paths.len()) {
         (true, all) => args.paths.chunks(all),
         (false, 2) => args.paths.chunks(1),
-        _ => return Err("give two logs, before and after, or split any number with --at or --by".into()),
+        _ => {
+            return Err(
+                "give two logs, before and after, or split any number with --at or --by".into()
+            );
+        }
     };
     let logs: Vec<_> = inputs.map(|paths| reader::read(paths, &query)).collect::<Result<_, _>>()?;
     let mut warnings = logs[0].warnings.clone();
@@ -63,7 +67,8 @@ pub fn run(args: CompareArgs) -> Result<ExitCode, String> {
     warnings.extend(later.filter(|warning| !logs[0].warnings.contains(warning)).cloned());
 
     let threshold = args.fail_above.unwrap_or(0.05);
-    let findings = Comparer { args: &args, config, threshold, warnings: &mut warnings }.find(&logs)?;
+    let findings =
+        Comparer { args: &args, config, threshold, warnings: &mut warnings }.find(&logs)?;
     let report = CompareReport::new(findings, logs[0].filter.clone(), warnings);
     print(report.warnings(), |out| match args.format {
         Format::Text => report.document().write_text(out),
@@ -88,7 +93,9 @@ impl Comparer<'_> {
     fn find(self, logs: &[Log]) -> Result<Findings, String> {
         match self.args {
             CompareArgs { at: Some(at), .. } => self.at(&logs[0], *at),
-            CompareArgs { by: Some(key), values: Some(values), .. } => self.two(&logs[0], key, values),
+            CompareArgs { by: Some(key), values: Some(values), .. } => {
+                self.two(&logs[0], key, values)
+            }
             CompareArgs { by: Some(key), .. } => self.fleet(&logs[0], key),
             CompareArgs { paths, .. } => self.pairs([0, 1].map(|side| Selection {
                 label: reader::name(&paths[side]),
@@ -125,7 +132,9 @@ impl Comparer<'_> {
             let Some(&group) = present.iter().find(|&&group| log.groups[group] == *value) else {
                 let names = present.iter().map(|&group| format!("`{}`", log.groups[group]));
                 let names = names.take(MAX_NAMED).collect::<Vec<_>>().join(", ");
-                return Err(format!("no request has the {key} `{value}`: --values takes two of {names}"));
+                return Err(format!(
+                    "no request has the {key} `{value}`: --values takes two of {names}"
+                ));
             };
             Ok(move |row: &Row| row.ids.group == group)
         };

@@ -61,13 +61,9 @@ impl Forecaster {
     }
 
     /// The record's own time is the wall clock's, and a step of that would read as a change of load.
-    pub(super) fn add_at(&self, record: &Record, arrival: Instant) {
-        let ended = Ended {
-            upstream: record.upstream.clone(),
-            class: record.slo.clone(),
-            row: row(record),
-            arrival,
-        };
+    pub(super) fn add(&self, record: &Record, row: Row, arrival: Instant) {
+        let ended =
+            Ended { upstream: record.upstream.clone(), class: record.slo.clone(), row, arrival };
         let mut inbox = self.inbox();
         if inbox.ended.len() < MAX_REQUESTS {
             inbox.ended.push(ended);

@@ -5,7 +5,7 @@
 //!
 //! One lock guards the store, so that the numbers of a scrape agree: started = ended + in flight.
 //! A request takes the lock when it starts, changes phase and ends, and the tick takes it once for
-//! a [`Batch`] of requests. A chunk never takes it, and a scrape holds it only to copy numbers.
+//! a [`Updates`] of requests. A chunk never takes it, and a scrape holds it only to copy numbers.
 
 mod cardinality;
 mod collect;
@@ -153,8 +153,8 @@ impl Metrics {
     }
 
     /// Takes the store's lock, to update several open requests on a tick.
-    pub fn batch(&self, now: Instant) -> Batch<'_> {
-        Batch { store: self.store(), now: self.since_epoch(now) }
+    pub fn batch(&self, now: Instant) -> Updates<'_> {
+        Updates { store: self.store(), now: self.since_epoch(now) }
     }
 
     /// Notes that a traffic thread ran the tick that was `due`, and which requests it had open.
@@ -201,12 +201,12 @@ impl Metrics {
 ///
 /// While it exists, its thread may count faults and gaps. Any other use of the metrics takes the
 /// lock again and deadlocks, and that includes dropping a [`RequestMetrics`].
-pub struct Batch<'a> {
+pub struct Updates<'a> {
     store: MutexGuard<'a, Store>,
     now: Duration,
 }
 
-impl Batch<'_> {
+impl Updates<'_> {
     /// Counts a request's progress since the last tick, and adds the request to `open`.
     ///
     /// `labels` is `None` while the request has no class. Its progress is then counted later.

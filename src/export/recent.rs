@@ -17,13 +17,13 @@ pub struct Recent(Arc<Mutex<Kept>>);
 #[derive(Default)]
 struct Kept {
     misses: VecDeque<Arc<Record>>,
-    ended: Vec<Ended>,
+    ended: Vec<Brief>,
     /// By their hash, so that a known sender costs a request no allocation.
     senders: HashMap<u64, Arc<Sender>>,
 }
 
 /// A request in brief.
-pub struct Ended {
+pub struct Brief {
     pub sender: Arc<Sender>,
     pub arrival: Instant,
     pub request: Request,
@@ -52,7 +52,7 @@ impl Recent {
         let mut kept = self.lock();
         if kept.ended.len() < MAX_ENDED {
             let sender = kept.sender(record);
-            kept.ended.push(Ended { sender, arrival, request: row.into(), refusal, is_estimated });
+            kept.ended.push(Brief { sender, arrival, request: row.into(), refusal, is_estimated });
         }
     }
 
@@ -68,7 +68,7 @@ impl Recent {
     }
 
     /// The requests that ended since the last call.
-    pub fn take(&self) -> Vec<Ended> {
+    pub fn take(&self) -> Vec<Brief> {
         let mut kept = self.lock();
         let (ended, senders) = (take(&mut kept.ended), take(&mut kept.senders));
         // Traffic need not wait while the names are freed.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::choices::{Choices, ReportedInput};
 use super::exchange::Observer;
-use super::record::{Cause, Count, Fault, FinishReason};
+use super::record::{Count, ErrorCode, Fault, FinishReason};
 use super::slo::OutputSpan;
 use super::text::Transcript;
 use super::wait::Moment;
@@ -53,7 +53,7 @@ enum State {
     /// The terminal event has come, and whatever follows is ignored.
     Terminated,
     /// The server has reported an error, or has broken the answer off.
-    Failed(Cause),
+    Failed(ErrorCode),
     /// The meter has given up on reading the body.
     Unreadable(Fault),
 }
@@ -181,8 +181,8 @@ impl Answer {
     fn update_state(&mut self, at: Moment, event: &Event, choices: u64) {
         self.continues = event.continues;
         let reported = event.failure.map(|failure| self.cause_of(failure));
-        if let Some(cause) = self.failure().or(reported) {
-            self.enter(State::Failed(cause), at);
+        if let Some(reason) = self.failure().or(reported) {
+            self.enter(State::Failed(reason), at);
         } else if event.done {
             self.enter(State::Terminated, at);
         } else if self.choices.have_finished(choices) {
@@ -195,12 +195,14 @@ impl Answer {
     }
 
     /// Once there has been output, the server has accepted the request and any error is its own.
-    fn cause_of(&self, failure: Failure) -> Cause {
+    fn cause_of(&self, failure: Failure) -> ErrorCode {
         match failure {
-            Failure::BrokenOff => Cause::BrokenOff,
-            Failure::Overload if self.first_output.is_none() => Cause::OverloadInBody,
-            Failure::InvalidRequest if self.first_output.is_none() => Cause::InvalidRequestInBody,
-            _ => Cause::ErrorInBody,
+            Failure::BrokenOff => ErrorCode::BrokenOff,
+            Failure::Overload if self.first_output.is_none() => ErrorCode::OverloadInBody,
+            Failure::InvalidRequest if self.first_output.is_none() => {
+                ErrorCode::InvalidRequestInBody
+            }
+            _ => ErrorCode::ErrorInBody,
         }
     }
 
@@ -230,9 +232,9 @@ impl Answer {
     }
 
     /// The failure that the server has reported in the body.
-    pub(super) fn failure(&self) -> Option<Cause> {
+    pub(super) fn failure(&self) -> Option<ErrorCode> {
         match self.state {
-            State::Failed(cause) => Some(cause),
+            State::Failed(reason) => Some(reason),
             _ => None,
         }
     }

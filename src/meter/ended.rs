@@ -8,7 +8,7 @@ use jiff::Timestamp;
 
 use super::exchange::Meter;
 use super::record::{
-    Cause, Count, Fault, Outcome, Record, Seconds, ServerFacts, TokenSource, Verdict,
+    Count, ErrorCode, Fault, Outcome, Record, Seconds, ServerFacts, TokenSource, Verdict,
 };
 use super::slo::{Class, Facts, Objectives};
 use super::text::{Keep, Transcript};
@@ -23,7 +23,7 @@ pub struct Ended {
 /// What the meter decided when the exchange ended.
 pub(super) struct Conclusion {
     pub(super) outcome: Outcome,
-    pub(super) cause: Option<Cause>,
+    pub(super) reason: Option<ErrorCode>,
     pub(super) status: Option<u16>,
     pub(super) has_tokens: bool,
     pub(super) objectives: Objectives,
@@ -82,7 +82,7 @@ impl Ended {
     /// Decides the token counts and the verdict, and makes the record.
     pub fn finish(self, recount: Recount, class: &Class, context: Context) -> Record {
         let Self { meter, conclusion } = &self;
-        let Conclusion { outcome, cause, objectives, facts, .. } = *conclusion;
+        let Conclusion { outcome, reason, objectives, facts, .. } = *conclusion;
         let request = meter.request();
         let answer = meter.answer();
         let FinalCounts { input, cached, output, reasoning } = if conclusion.has_tokens {
@@ -133,7 +133,7 @@ impl Ended {
             streamed: Some(facts.streamed),
             status: conclusion.status,
             outcome,
-            error: cause.map(|cause| cause.log_word().into()),
+            error: reason.map(|reason| reason.log_word().into()),
             verdict,
             finish_reason: answer.finish_reason(),
             in_flight_at_start: Some(context.in_flight_at_start),

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::answer::Answer;
 use super::ended::{Conclusion, Ended};
 use super::record::{
-    Api, Cause, Count, Fault, Operation, Outcome, Phase, Progress, Purpose, ServerFacts,
+    Api, Count, ErrorCode, Fault, Operation, Outcome, Phase, Progress, Purpose, ServerFacts,
     TokenSource, Verdict,
 };
 use super::slo::{Facts, Objectives, Overrun};
@@ -329,13 +329,13 @@ impl Meter {
         let criteria = self.criteria_or(objectives);
         self.criteria = Some(criteria);
         let (ending, at) = self.ending.unwrap_or((Ending::ClientLeft, self.answer.last_byte()));
-        let (outcome, cause) = self.outcome(ending);
+        let (outcome, reason) = self.outcome(ending);
         if let Some(response) = &mut self.response {
             response.close();
         }
         let conclusion = Conclusion {
             outcome,
-            cause,
+            reason,
             status: self.head.map(|head| head.status).or(ending.status()),
             has_tokens: self.has_tokens(outcome),
             objectives: criteria.objectives,
@@ -372,7 +372,7 @@ impl Meter {
             && !self.refusal.as_ref().is_some_and(Refusal::is_open)
             && let Some(criteria) = self.criteria
         {
-            let outcome = self.reported_failure().and_then(Cause::outcome);
+            let outcome = self.reported_failure().and_then(ErrorCode::outcome);
             let facts = self.facts(criteria, now, outcome);
             self.verdict = criteria.objectives.judge(&facts);
             if self.verdict == Some(Verdict::SlowTokens) {
@@ -439,43 +439,43 @@ impl Meter {
     }
 
     /// The failure that the response itself reports, which holds however the exchange ends.
-    fn reported_failure(&self) -> Option<Cause> {
+    fn reported_failure(&self) -> Option<ErrorCode> {
         match &self.refusal {
-            Some(refusal) => Some(Cause::HttpStatus(refusal.status())),
+            Some(refusal) => Some(ErrorCode::HttpStatus(refusal.status())),
             None => self.answer.failure(),
         }
     }
 
-    fn outcome(&self, ending: Ending) -> (Outcome, Option<Cause>) {
+    fn outcome(&self, ending: Ending) -> (Outcome, Option<ErrorCode>) {
         let answer = &self.answer;
         let client_left =
             if answer.outputs().is_some() { Outcome::Cancelled } else { Outcome::Abandoned };
-        let failed = |cause: Cause| (cause.outcome().unwrap_or(client_left), Some(cause));
-        if let Some(cause) = self.reported_failure() {
-            return failed(cause);
+        let failed = |reason: ErrorCode| (reason.outcome().unwrap_or(client_left), Some(reason));
+        if let Some(reason) = self.reported_failure() {
+            return failed(reason);
         }
         match (answer.unreadable(), ending) {
-            (Some(fault), Ending::Clean) => failed(Cause::Unreadable(fault)),
-            (None, _) if self.has_bare_end_marker() => failed(Cause::EndedEarly),
+            (Some(fault), Ending::Clean) => failed(ErrorCode::Unreadable(fault)),
+            (None, _) if self.has_bare_end_marker() => failed(ErrorCode::EndedEarly),
             (None, _) if answer.is_finished() => (Outcome::Completed, None),
             // For an API without a terminal event, a clean end completes the answer, unless
             // its last events could not be read.
             (None, Ending::Clean) => match (answer.skipped(), answer.dialect()) {
                 (None, Some(dialect)) if dialect.ends_with_body => (Outcome::Completed, None),
                 (Some(fault), Some(dialect)) if dialect.ends_with_body => {
-                    failed(Cause::Unreadable(fault))
+                    failed(ErrorCode::Unreadable(fault))
                 }
-                _ => failed(Cause::EndedEarly),
+                _ => failed(ErrorCode::EndedEarly),
             },
             (_, Ending::ClientLeft) => (client_left, None),
             // The tap can answer 400 only while the upstream has not answered.
-            (_, Ending::Failed(Cause::UploadBroken)) if self.head.is_some() => {
-                (client_left, Some(Cause::UploadBroken))
+            (_, Ending::Failed(ErrorCode::UploadBroken)) if self.head.is_some() => {
+                (client_left, Some(ErrorCode::UploadBroken))
             }
-            (_, Ending::Failed(cause)) if self.head.is_none() && ending.status() == Some(400) => {
-                (Outcome::ClientError, Some(cause))
+            (_, Ending::Failed(reason)) if self.head.is_none() && ending.status() == Some(400) => {
+                (Outcome::ClientError, Some(reason))
             }
-            (_, Ending::Failed(cause)) => failed(cause),
+            (_, Ending::Failed(reason)) => failed(reason),
         }
     }
 
@@ -510,7 +510,7 @@ impl Meter {
 
     /// Whether an error in the body came in place of any output and any count.
     fn was_refused_in_body(&self) -> bool {
-        self.answer.failure().is_some_and(|cause| cause != Cause::BrokenOff)
+        self.answer.failure().is_some_and(|reason| reason != ErrorCode::BrokenOff)
             && self.answer.outputs().is_none()
             && !self.answer.choices().has_usage()
     }
@@ -620,7 +620,7 @@ pub enum Ending {
     /// The response's body reached its end.
     Clean,
     ClientLeft,
-    Failed(Cause),
+    Failed(ErrorCode),
 }
 
 impl Ending {
@@ -628,8 +628,8 @@ impl Ending {
     pub fn status(self) -> Option<u16> {
         match self {
             // A client that is stuck is dropped without an answer.
-            Self::Clean | Self::ClientLeft | Self::Failed(Cause::ClientTimeout) => None,
-            Self::Failed(cause) => Some(cause.status()),
+            Self::Clean | Self::ClientLeft | Self::Failed(ErrorCode::ClientTimeout) => None,
+            Self::Failed(reason) => Some(reason.status()),
         }
     }
 }

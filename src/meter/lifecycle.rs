@@ -22,7 +22,7 @@ mod tests;
 
 use std::time::Duration;
 
-use crate::meter::record::{Cause, Party};
+use crate::meter::record::{ErrorCode, Party};
 use crate::meter::{Ending, Moment};
 
 /// The state machine of one exchange.
@@ -170,7 +170,7 @@ impl Lifecycle {
             (_, Event::Tick { now, client_stuck_for, timeouts }) => {
                 self.check_timeouts(now, client_stuck_for, timeouts)
             }
-            (_, Event::Shutdown) => self.abort(Ending::Failed(Cause::ShuttingDown)),
+            (_, Event::Shutdown) => self.abort(Ending::Failed(ErrorCode::ShuttingDown)),
             (_, Event::Close(ending)) => Some(self.close(self.aborted().unwrap_or(ending))),
             _ => None,
         }
@@ -215,15 +215,17 @@ impl Lifecycle {
         timeouts: Timeouts,
     ) -> Option<Action> {
         if timeouts.client.is_some_and(|limit| client_stuck_for > limit) {
-            self.abort(Ending::Failed(Cause::ClientTimeout));
+            self.abort(Ending::Failed(ErrorCode::ClientTimeout));
             return Some(Action::DropClient);
         }
-        let (since, limit, cause) = match self.state {
-            State::Receiving { last_byte } => (last_byte, timeouts.silence, Cause::SilenceTimeout),
-            _ => (Moment::default(), timeouts.head, Cause::HeadTimeout),
+        let (since, limit, reason) = match self.state {
+            State::Receiving { last_byte } => {
+                (last_byte, timeouts.silence, ErrorCode::SilenceTimeout)
+            }
+            _ => (Moment::default(), timeouts.head, ErrorCode::HeadTimeout),
         };
         if limit.is_some_and(|limit| now.server_time_since(since) > limit) {
-            return self.abort(Ending::Failed(cause));
+            return self.abort(Ending::Failed(reason));
         }
         None
     }
@@ -242,8 +244,8 @@ impl Lifecycle {
         // may be in the unread part of the body.
         let can_read_on = match ending {
             Ending::Clean => true,
-            Ending::ClientLeft | Ending::Failed(Cause::ShuttingDown) => false,
-            Ending::Failed(cause) => cause.party() != Party::Client,
+            Ending::ClientLeft | Ending::Failed(ErrorCode::ShuttingDown) => false,
+            Ending::Failed(reason) => reason.party() != Party::Client,
         };
         if self.upload == Upload::Reading {
             if can_read_on {

@@ -1,6 +1,6 @@
 //! One line of the request log, and the types that every module shares.
 
-mod cause;
+mod error_code;
 mod words;
 
 use std::borrow::Cow;
@@ -12,7 +12,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-pub use cause::{Cause, Party};
+pub use error_code::{ErrorCode, Party};
 pub use words::{
     Api, Fault, FinishReason, Operation, Outcome, Phase, Purpose, TokenSource, Verdict,
 };

@@ -27,7 +27,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::record::{Cause, Fault, Outcome, Phase, Progress, Record, Verdict};
+use super::record::{ErrorCode, Fault, Outcome, Phase, Progress, Record, Verdict};
 use super::slo::{Class, Match, Objectives};
 use super::wire::{DecoderBudgets, Route};
 use super::*;

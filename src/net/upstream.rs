@@ -21,7 +21,7 @@ pub use endpoint::Endpoint;
 pub use http1::Upgraded;
 pub use pool::{ConnectionKind, Detached, Pool, PooledConnection, SocketBudget, UpstreamPool};
 
-use crate::meter::record::Cause;
+use crate::meter::record::ErrorCode;
 use http2::Http2Body;
 
 /// A request's body that can be sent again.
@@ -68,47 +68,47 @@ impl Body for UpstreamBody {
 
 /// A failure to get a response's head.
 ///
-/// The client and the request log get only the cause. The detail is for the operator.
-pub struct Failure {
-    pub cause: Cause,
+/// The client and the request log get only the reason. The detail is for the operator.
+pub struct HeadError {
+    pub reason: ErrorCode,
     pub detail: String,
 }
 
-impl Failure {
-    pub fn new(cause: Cause, detail: impl Display) -> Self {
-        Self { cause, detail: detail.to_string() }
+impl HeadError {
+    pub fn new(reason: ErrorCode, detail: impl Display) -> Self {
+        Self { reason, detail: detail.to_string() }
     }
 }
 
-impl From<hyper::Error> for Failure {
+impl From<hyper::Error> for HeadError {
     fn from(error: hyper::Error) -> Self {
-        let cause = if error.is_user() {
-            Cause::RequestNotSent
+        let reason = if error.is_user() {
+            ErrorCode::RequestNotSent
         } else if error.is_parse() {
-            Cause::InvalidResponse
+            ErrorCode::InvalidResponse
         } else {
-            Cause::ClosedBeforeHead
+            ErrorCode::ClosedBeforeHead
         };
-        Self::new(cause, error.source().unwrap_or(&error))
+        Self::new(reason, error.source().unwrap_or(&error))
     }
 }
 
-impl From<h2::Error> for Failure {
+impl From<h2::Error> for HeadError {
     fn from(error: h2::Error) -> Self {
-        let cause = if error.is_remote() || error.is_io() {
-            Cause::ClosedBeforeHead
+        let reason = if error.is_remote() || error.is_io() {
+            ErrorCode::ClosedBeforeHead
         } else if error.is_library() {
-            Cause::InvalidResponse
+            ErrorCode::InvalidResponse
         } else {
-            Cause::RequestNotSent
+            ErrorCode::RequestNotSent
         };
-        Self::new(cause, error)
+        Self::new(reason, error)
     }
 }
 
 /// A connection's failure to answer a request.
 pub struct SendError<B> {
-    pub failure: Failure,
+    pub failure: HeadError,
     pub unprocessed: Option<Unprocessed<B>>,
 }
 
@@ -121,7 +121,7 @@ pub enum Unprocessed<B> {
 }
 
 impl<B> SendError<B> {
-    fn new(failure: impl Into<Failure>, unprocessed: Option<Unprocessed<B>>) -> Box<Self> {
+    fn new(failure: impl Into<HeadError>, unprocessed: Option<Unprocessed<B>>) -> Box<Self> {
         Box::new(Self { failure: failure.into(), unprocessed })
     }
 }

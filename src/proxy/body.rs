@@ -17,7 +17,7 @@ use super::client::{Client, FlushMark};
 use super::exchange::{BodyBroken, CloseOnDrop, RequestBody, has_no_more_frames};
 use super::headers::clean_trailers;
 use crate::base::counter::{CountGuard, Counter};
-use crate::meter::record::Cause;
+use crate::meter::record::ErrorCode;
 use crate::meter::{Ending, Metered};
 use crate::net::upstream::{PooledConnection, UpstreamBody};
 
@@ -148,7 +148,7 @@ impl Forwarding {
                 clean_trailers(&mut trailers);
                 Poll::Ready(Continue(self.delivery.track(trailers)))
             }
-            Some(Err(_)) => Poll::Ready(Break(Ending::Failed(Cause::BodyBroken))),
+            Some(Err(_)) => Poll::Ready(Break(Ending::Failed(ErrorCode::BodyBroken))),
             None => Poll::Ready(Break(Ending::Clean)),
         }
     }

@@ -29,7 +29,7 @@ use super::stopwatch::Stopwatch;
 use super::worker::ThreadState;
 use crate::base::pause::timeout;
 use crate::meter::lifecycle::{Action, DISCARD_TIME, Event, Lifecycle, Timeouts, Upload};
-use crate::meter::record::Cause;
+use crate::meter::record::ErrorCode;
 use crate::meter::{Ending, Metered, Wait};
 use crate::net::upstream::{Endpoint, PutBack};
 
@@ -184,14 +184,14 @@ impl Exchange {
     /// Runs `work` until it ends or the exchange is aborted.
     pub(super) fn unless_aborted<T>(
         &self,
-        mut work: Pin<&mut impl Future<Output = Result<T, Cause>>>,
+        mut work: Pin<&mut impl Future<Output = Result<T, ErrorCode>>>,
     ) -> impl Future<Output = Result<T, Ending>> {
         poll_fn(move |cx| {
             if let Some(ending) = self.poll_aborted(cx) {
                 return Poll::Ready(Err(ending));
             }
             // A failure may be only the result of an abort, as when the upload broke.
-            let blame = |cause| self.poll_aborted(cx).unwrap_or(Ending::Failed(cause));
+            let blame = |reason| self.poll_aborted(cx).unwrap_or(Ending::Failed(reason));
             work.as_mut().poll(&mut Context::from_waker(cx.waker())).map_err(blame)
         })
     }
@@ -419,7 +419,7 @@ pub(super) fn has_no_more_frames(body: &impl Body, goes_to_http2: bool) -> bool 
 fn upload_ending(error: &hyper::Error) -> Ending {
     match error.source().and_then(|source| source.downcast_ref()).map(io::Error::kind) {
         Some(ErrorKind::InvalidData | ErrorKind::InvalidInput) => {
-            Ending::Failed(Cause::UploadBroken)
+            Ending::Failed(ErrorCode::UploadBroken)
         }
         _ => Ending::ClientLeft,
     }

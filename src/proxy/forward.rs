@@ -25,9 +25,9 @@ use super::websocket::Handshake;
 use super::worker::ThreadState;
 use crate::meter::Ending;
 use crate::meter::lifecycle::{Action, Event};
-use crate::meter::record::{Cause, Party};
+use crate::meter::record::{ErrorCode, Party};
 use crate::net::upstream::{
-    ConnectionKind, Failure, PooledConnection, Unprocessed, UpstreamBody, UpstreamPool,
+    ConnectionKind, HeadError, PooledConnection, Unprocessed, UpstreamBody, UpstreamPool,
 };
 
 /// Serves one request. `kill` drops it: with its connection over HTTP/1.1, and alone over HTTP/2.
@@ -52,12 +52,12 @@ pub(super) async fn forward(
     }
     if !headers::names_one_host(&head) {
         client.set_upload_unread(!body.is_end_stream());
-        return Ok(error_response(&client, Cause::BadRequest));
+        return Ok(error_response(&client, ErrorCode::BadRequest));
     }
     let Some(server) = loaded.route(client.listen(), headers::host(&head), head.uri.path()) else {
         proxy.limiter.count_unrouted();
         client.set_upload_unread(!body.is_end_stream());
-        return Ok(error_response(&client, Cause::NoUpstream));
+        return Ok(error_response(&client, ErrorCode::NoUpstream));
     };
 
     let endpoint = &server.endpoint;
@@ -88,10 +88,10 @@ pub(super) async fn forward(
     let guard = Exchange::open(context, permit, body, observed);
     let kind = match kind {
         Ok(kind) => kind,
-        Err(cause) => return Ok(fail(guard, Ending::Failed(cause))),
+        Err(reason) => return Ok(fail(guard, Ending::Failed(reason))),
     };
     if is_refused {
-        return Ok(fail(guard, Ending::Failed(Cause::Overloaded)));
+        return Ok(fail(guard, Ending::Failed(ErrorCode::Overloaded)));
     }
 
     let exchange = guard.exchange();
@@ -106,7 +106,7 @@ pub(super) async fn forward(
     let (mut head, body) = response.into_parts();
     let is_switching = head.status == StatusCode::SWITCHING_PROTOCOLS;
     if is_switching && kind != RequestKind::Upgrade {
-        return Ok(fail(guard, Ending::Failed(Cause::InvalidResponse)));
+        return Ok(fail(guard, Ending::Failed(ErrorCode::InvalidResponse)));
     }
     let stopped_at = connection.stopped_at();
     exchange.response_head(&head, stopped_at.unwrap_or_else(Instant::now));
@@ -129,7 +129,7 @@ pub(super) async fn forward(
     let body = match relay_slot {
         Some(slot) if stopped_at.is_some() && !is_early && exchange.is_streamed() => {
             let Some(upstream) = connection.detach() else {
-                return Ok(fail(guard, Ending::Failed(Cause::BodyBroken)));
+                return Ok(fail(guard, Ending::Failed(ErrorCode::BodyBroken)));
             };
             slot.put(Relay::new(guard, upstream));
             ResponseBody::Relayed
@@ -149,7 +149,7 @@ async fn send(
     pool: UpstreamPool<RequestBody>,
     mut request: Request<RequestBody>,
     may_relay: bool,
-) -> Result<(Response<UpstreamBody>, PooledConnection<RequestBody>), Cause> {
+) -> Result<(Response<UpstreamBody>, PooledConnection<RequestBody>), ErrorCode> {
     let kind = ConnectionKind::of(&request);
     loop {
         // The clock is read anew, since the tap may have been paused since the request began.
@@ -187,7 +187,7 @@ async fn connect(
     pool: &UpstreamPool<RequestBody>,
     kind: ConnectionKind,
     body: &mut RequestBody,
-) -> Result<PooledConnection<RequestBody>, Cause> {
+) -> Result<PooledConnection<RequestBody>, ErrorCode> {
     exchange.handle(Event::Dial);
     tokio::select! {
         biased;
@@ -199,20 +199,20 @@ async fn connect(
 }
 
 /// Tells the operator and discovery of a failure that says something about the upstream.
-fn report(server: &Server, failure: &Failure) -> Cause {
-    if failure.cause.party() != Party::Proxy {
+fn report(server: &Server, failure: &HeadError) -> ErrorCode {
+    if failure.reason.party() != Party::Proxy {
         server.endpoint.warn_of(failure);
         server.report_unreachable();
     }
-    failure.cause
+    failure.reason
 }
 
 /// Ends an exchange that has no response from its upstream.
 fn fail(guard: CloseOnDrop, ending: Ending) -> Response<ResponseBody> {
     let response = match ending {
-        Ending::Failed(cause) => {
-            guard.exchange().count_response(cause.status());
-            error_response(guard.exchange().client(), cause)
+        Ending::Failed(reason) => {
+            guard.exchange().count_response(reason.status());
+            error_response(guard.exchange().client(), reason)
         }
         // hyper needs a response even for a client that has left.
         Ending::Clean | Ending::ClientLeft => {
@@ -224,9 +224,9 @@ fn fail(guard: CloseOnDrop, ending: Ending) -> Response<ResponseBody> {
 }
 
 /// The tap's own failure also ends the connection, so that the next request can reach a live pod.
-fn error_response(client: &Client, cause: Cause) -> Response<ResponseBody> {
-    let mut response = json_error(cause.status(), cause.log_word(), cause.message());
-    if cause.party() != Party::Client || !client.is_http2() {
+fn error_response(client: &Client, reason: ErrorCode) -> Response<ResponseBody> {
+    let mut response = json_error(reason.status(), reason.log_word(), reason.message());
+    if reason.party() != Party::Client || !client.is_http2() {
         announce_close(client, response.headers_mut());
     }
     response

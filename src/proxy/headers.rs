@@ -14,7 +14,7 @@ use hyper::{Method, StatusCode, Uri, Version};
 use memchr::memmem;
 
 use crate::config::Origin;
-use crate::meter::record::Cause;
+use crate::meter::record::ErrorCode;
 use crate::net::upstream::Endpoint;
 
 /// Whether a request asks to turn its connection into a tunnel.
@@ -48,19 +48,19 @@ pub(super) fn to_upstream(
     head: &mut request::Parts,
     has_body: bool,
     endpoint: &Endpoint,
-) -> Result<RequestKind, Cause> {
+) -> Result<RequestKind, ErrorCode> {
     let upstream = &endpoint.config;
     let host = if upstream.preserve_host && !host(head).is_empty() {
-        host(head).parse().map_err(|_| Cause::BadRequest)?
+        host(head).parse().map_err(|_| ErrorCode::BadRequest)?
     } else {
         endpoint.host.clone()
     };
-    let target = target(head).ok_or(Cause::BadRequest)?;
+    let target = target(head).ok_or(ErrorCode::BadRequest)?;
 
     let headers = &mut head.headers;
     // A server that knows only a plain `chunked` would take the body for the next request.
     if !is_only_chunked(headers) {
-        return Err(Cause::BadRequest);
+        return Err(ErrorCode::BadRequest);
     }
     // Java and curl offer h2c unasked. A tunnel would hide all their requests from the meter.
     let is_upgrade = head.version == Version::HTTP_11
@@ -80,7 +80,7 @@ pub(super) fn to_upstream(
             .authority(host.as_bytes())
             .path_and_query(target)
             .build()
-            .map_err(|_| Cause::BadRequest)?;
+            .map_err(|_| ErrorCode::BadRequest)?;
         head.version = Version::HTTP_2;
         headers.remove(HOST);
         return Ok(RequestKind::Plain);

@@ -29,7 +29,7 @@ use super::discovery::{Known, Server};
 use super::local::Registration;
 use super::stopwatch::Stopwatch;
 use super::worker::ThreadState;
-use crate::export::metrics::{Batch, OpenRequests, RequestMetrics};
+use crate::export::metrics::{OpenRequests, RequestMetrics, Updates};
 use crate::meter::lifecycle::DISCARD_TIME;
 use crate::meter::record::{Fault, Operation, Phase, Progress, Seconds, Verdict, name_from};
 use crate::meter::slo::Class;
@@ -326,7 +326,7 @@ impl Observation {
     }
 
     /// Publishes the open request's progress, and any verdict that has become certain.
-    pub(super) fn tick(&mut self, now: Instant, batch: &mut Batch<'_>, open: &mut OpenRequests) {
+    pub(super) fn tick(&mut self, now: Instant, batch: &mut Updates<'_>, open: &mut OpenRequests) {
         if !self.is_inference() {
             return;
         }

@@ -20,7 +20,7 @@ use tokio::task::yield_now;
 use super::client::{ClientIo, FlushMark};
 use super::exchange::{CloseOnDrop, Exchange, RequestBody};
 use crate::meter::Ending;
-use crate::meter::record::Cause;
+use crate::meter::record::ErrorCode;
 use crate::meter::wire::chunked::{ChunkedParser, LAST_CHUNK, Step, write_chunk};
 use crate::net::upstream::Detached;
 use crate::net::{Received, with_read_buffer};
@@ -253,6 +253,6 @@ thread_local! {
     static OUTPUT: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
 }
 
-const BROKEN: Ending = Ending::Failed(Cause::BodyBroken);
+const BROKEN: Ending = Ending::Failed(ErrorCode::BodyBroken);
 /// After this many reads in a row, a flooding stream lets the others run.
 const READS_IN_A_TURN: usize = 4;

@@ -29,7 +29,7 @@ use super::local::WakerSlot;
 use super::observe::{Rules, upstream_request_id};
 use super::stopwatch::Stopwatch;
 use super::worker::ThreadState;
-use crate::meter::record::{Api, Cause, Fault};
+use crate::meter::record::{Api, ErrorCode, Fault};
 use crate::meter::wire::websocket::{FrameReader, Part};
 use crate::meter::wire::{DecoderBudgets, WebSocketRoute};
 use crate::meter::{Ending, Moment, Wait};
@@ -115,13 +115,13 @@ impl WebSocket {
     pub(super) fn note_gone(&self, side: Side) {
         self.close(match side {
             Side::Client => Ending::ClientLeft,
-            Side::Server => Ending::Failed(Cause::BodyBroken),
+            Side::Server => Ending::Failed(ErrorCode::BodyBroken),
         });
     }
 
     /// Ends the open requests at once, after one last turn.
     pub(super) fn shut_down(&self) {
-        self.close(Ending::Failed(Cause::ShuttingDown));
+        self.close(Ending::Failed(ErrorCode::ShuttingDown));
         self.take_turn();
         self.inner.borrow_mut().queue.clear();
         self.take_turn();
@@ -231,7 +231,8 @@ impl Handshake {
         {
             return None;
         }
-        let WebSocketRoute { api, model } = WebSocketRoute::find(head.uri.path(), head.uri.query())?;
+        let WebSocketRoute { api, model } =
+            WebSocketRoute::find(head.uri.path(), head.uri.query())?;
         let mut headers = HeaderMap::new();
         for (name, value) in &head.headers {
             // The messages are not this request's body. The values are copied, because the
@@ -312,7 +313,7 @@ impl Reader {
             }
             (Side::Client, Part::Close) => ended = Err(End::Closed(Ending::ClientLeft)),
             (Side::Server, Part::Close) => {
-                ended = Err(End::Closed(Ending::Failed(Cause::EndedEarly)));
+                ended = Err(End::Closed(Ending::Failed(ErrorCode::EndedEarly)));
             }
         });
         ended.and(work.map_err(End::Unreadable))
@@ -336,11 +337,12 @@ mod tests {
 
     #[test]
     fn a_compressed_websocket_draws_only_on_the_budget_for_websockets() {
-        for (sockets, others, fault) in
+        for (websockets, others, fault) in
             [(48 << 10, 0, None), (0, 1 << 20, Some(Fault::DecoderBudget))]
         {
-            let [sockets, requests, responses] = [sockets, others, others].map(Budget::new);
-            let mut frames = frame_reader(true, &DecoderBudgets { requests, responses, sockets });
+            let [websockets, requests, responses] = [websockets, others, others].map(Budget::new);
+            let mut frames =
+                frame_reader(true, &DecoderBudgets { requests, responses, websockets });
             let (mut empty_message, mut found) = (&b"\xc1\x01\x00"[..], None);
             while !empty_message.is_empty() && found.is_none() {
                 found = frames.step(&mut empty_message, &mut |_| ()).err();

@@ -28,7 +28,7 @@ use crate::base::pause;
 use crate::export::metrics::{OpenRequests, TICK};
 use crate::meter::Ending;
 use crate::meter::lifecycle::Event;
-use crate::meter::record::Cause;
+use crate::meter::record::ErrorCode;
 use crate::net::upstream::Pool;
 use crate::net::watch_wall_clock;
 
@@ -212,7 +212,7 @@ impl Worker {
         }
         self.shut_down_websockets().await;
         while !self.state.exchanges.is_empty() {
-            self.tell_exchanges(Event::Close(Ending::Failed(Cause::ShuttingDown))).await;
+            self.tell_exchanges(Event::Close(Ending::Failed(ErrorCode::ShuttingDown))).await;
             self.tell_exchanges(Event::StopDiscarding).await;
         }
     }

@@ -12,7 +12,7 @@ use super::page::{
     Article, Axis, AxisUnit, Block, Colour, Document, Marks, Plot, PlotSeries, ReferenceLine,
     Section, Size, Tile, Tone,
 };
-use crate::analysis::budget::{Account, Budget, Counts};
+use crate::analysis::budget::{Account, Counts, ErrorBudget};
 use crate::analysis::row::{ClassCriteria, InputSummary, Micros};
 use crate::base::text::{self, ShortNames, or_absent};
 use crate::meter::record::Verdict;
@@ -40,7 +40,9 @@ struct Excepted {
 }
 
 impl<'a> Json<'a> {
-    pub fn new(Budget { statement, by, filter, input, warnings, .. }: &'a Budget) -> Self {
+    pub fn new(
+        ErrorBudget { statement, by, filter, input, warnings, .. }: &'a ErrorBudget,
+    ) -> Self {
         let except = statement.exceptions.iter().map(|exception| Excepted {
             from: exception.window.start.timestamp(),
             until: exception.window.end.timestamp(),
@@ -65,7 +67,7 @@ fn each_row<S: Serializer>(accounts: &[Account], to: S) -> Result<S::Ok, S::Erro
     to.collect_seq(accounts.iter().flat_map(Line::all))
 }
 
-pub fn write_csv(out: &mut dyn Write, budget: &Budget) -> io::Result<()> {
+pub fn write_csv(out: &mut dyn Write, budget: &ErrorBudget) -> io::Result<()> {
     let mut csv = csv::Writer::from_writer(out);
     for account in &budget.statement.accounts {
         let [upstream, slo] = [&account.upstream, &account.class].map(|name| inert(name));
@@ -143,7 +145,7 @@ impl<'a> Line<'a> {
 }
 
 /// It names no file, since it may be sent to a customer.
-pub fn document(budget: &Budget) -> Document<'_> {
+pub fn document(budget: &ErrorBudget) -> Document<'_> {
     let statement = &budget.statement;
     let scope = match budget.filter.join(", ") {
         scope if scope.is_empty() => scope,
@@ -164,7 +166,7 @@ pub fn document(budget: &Budget) -> Document<'_> {
 }
 
 /// Says of each exception when it was, and what it left out.
-pub fn exceptions(budget: &Budget) -> impl Iterator<Item = String> {
+pub fn exceptions(budget: &ErrorBudget) -> impl Iterator<Item = String> {
     budget.statement.exceptions.iter().map(|exception| {
         let window = [exception.window.start, exception.window.end];
         let [from, until] = window.map(|time| local(time, &budget.statement.zone));
@@ -175,7 +177,7 @@ pub fn exceptions(budget: &Budget) -> impl Iterator<Item = String> {
 }
 
 /// Sets several accounts side by side, the worst first.
-fn overview(budget: &Budget) -> Option<Article> {
+fn overview(budget: &ErrorBudget) -> Option<Article> {
     let mut accounts: Vec<_> = budget.statement.accounts.iter().collect();
     let [first, _, ..] = accounts[..] else { return None };
     let varying = Shown::unless(&budget.statement.accounts, &first.upstream, &first.class);
@@ -196,7 +198,7 @@ fn overview(budget: &Budget) -> Option<Article> {
     Some(Article { title: "Overview".into(), sections: vec![Section::new("", blocks)] })
 }
 
-fn left_out(budget: &Budget) -> impl Iterator<Item = (&'static str, String)> {
+fn left_out(budget: &ErrorBudget) -> impl Iterator<Item = (&'static str, String)> {
     exceptions(budget).map(|exception| ("Left out", exception))
 }
 
@@ -217,7 +219,7 @@ impl Shown {
     }
 }
 
-fn title(account: &Account, budget: &Budget, shown: Shown) -> String {
+fn title(account: &Account, budget: &ErrorBudget, shown: Shown) -> String {
     let key = budget.by.as_deref().filter(|key| !["upstream", "slo"].contains(key));
     let group = key.map(|key| account.group.clone().unwrap_or_else(|| format!("(no {key})")));
     let upstream = shown.upstream.then(|| format!("upstream {}", account.upstream));
@@ -226,7 +228,7 @@ fn title(account: &Account, budget: &Budget, shown: Shown) -> String {
     if parts.is_empty() { "All requests".into() } else { parts.join(", ") }
 }
 
-fn article(account: &Account, budget: &Budget, shown: Shown) -> Article {
+fn article(account: &Account, budget: &ErrorBudget, shown: Shown) -> Article {
     let whole = &account.whole;
     let mut facts = vec![("Result", result(whole))];
     facts.extend(account.terms.iter().enumerate().map(|(index, (since, terms))| match index {

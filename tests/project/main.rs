@@ -51,7 +51,8 @@ fn every_flag_and_variable_is_documented() {
         ("budget", &["budget", "logs"]),
     ] {
         let text: String = pages.iter().map(|page| read(format!("docs/{page}.md"))).collect();
-        let is_objective = |option: &&String| option.to_lowercase().replace("slots", "").contains("slo");
+        let is_objective =
+            |option: &&String| option.to_lowercase().replace("slots", "").contains("slo");
         for option in options(command).iter().filter(|it| command.is_empty() || !is_objective(it)) {
             assert!(text.contains(option), "{command} {option}");
         }

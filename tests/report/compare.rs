@@ -114,7 +114,8 @@ fn each_replica_is_compared_with_the_rest_that_serve_its_model() {
     let replica = |name: &str, model: &str, slowness| {
         requests(0, slowness, json!({"instance": name, "model": model}))
     };
-    let mut log: String = ["a", "b", "c", "d", "e"].map(|name| replica(name, "small", 1.0)).concat();
+    let mut log: String =
+        ["a", "b", "c", "d", "e"].map(|name| replica(name, "small", 1.0)).concat();
     log += &(replica("slow", "small", 1.2) + &failures(json!("e")));
     log += &(replica("x", "large", 3.0) + &replica("y", "large", 3.0) + &replica("z", "lone", 2.0));
     let found = compared(&[&log], &["--by=instance"]);
@@ -155,7 +156,9 @@ fn a_filter_hides_the_others_and_leaves_no_capacity() {
     assert_eq!(found["after"]["no_capacity"]["reason"], "part_of_traffic");
     for format in ["--format=text", "--format=html", "--format=json"] {
         let output = run(&logs, &["--where=tenant=mine", format]);
-        assert!(!String::from_utf8([output.stdout, output.stderr].concat()).unwrap().contains("secret"));
+        assert!(
+            !String::from_utf8([output.stdout, output.stderr].concat()).unwrap().contains("secret")
+        );
     }
 }
 

@@ -7,7 +7,7 @@ use std::ops::Range;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::stretch::{Finding, Replica, SAME_LOAD, Stretch, StretchLength, StretchSet};
+use super::stretch::{Judgement, Replica, SAME_LOAD, Stretch, StretchLength, StretchSet};
 use crate::analysis::row::{Micros, Row};
 use crate::analysis::statistics::{Quantity, Rates, Summary, Tally, WorkTotals};
 
@@ -41,8 +41,8 @@ impl LoadCurve {
             LoadLevel {
                 point: Point::new(set.rows(), set.totals()),
                 stretches: set.count(|_| true),
-                stretches_held: (!rough).then(|| set.count(|found| found == Finding::Held)),
-                stretches_failed: (!rough).then(|| set.count(Finding::has_failed)),
+                stretches_held: (!rough).then(|| set.count(|found| found == Judgement::Held)),
+                stretches_failed: (!rough).then(|| set.count(Judgement::has_failed)),
             }
         };
         let mut levels: Vec<_> = steps.into_iter().map(level).collect();
@@ -248,15 +248,16 @@ mod tests {
         }
     }
 
-#[test]
-fn a_span_has_the_work_that_ended_in_it_and_the_time_spent_in_it() {
-    let stream = |arrival| row(arrival, json!({"ttft_seconds": 2, "elapsed_seconds": 5}));
-    let silent = row(12.0, json!({"streamed": true, "outcome": "timeout", "verdict": "failed"}));
-    let rows = [stream(5.0), stream(9.0), silent, stream(25.0)];
-    let slots = TimeSlots::new([30.0, 10.0, 20.0, 0.0, 20.0].map(at).into(), &rows);
-    let found = slots.during(at(10.0)..at(30.0));
-    assert_eq!((found.seconds, found.ended), (20.0, 3));
-    assert_eq!((found.work.all.requests, found.work.good.requests), (2.0, 2.0));
-    assert_eq!((found.seconds_in_flight, found.seconds_waiting), (10.0, 4.0));
-}
+    #[test]
+    fn a_span_has_the_work_that_ended_in_it_and_the_time_spent_in_it() {
+        let stream = |arrival| row(arrival, json!({"ttft_seconds": 2, "elapsed_seconds": 5}));
+        let silent =
+            row(12.0, json!({"streamed": true, "outcome": "timeout", "verdict": "failed"}));
+        let rows = [stream(5.0), stream(9.0), silent, stream(25.0)];
+        let slots = TimeSlots::new([30.0, 10.0, 20.0, 0.0, 20.0].map(at).into(), &rows);
+        let found = slots.during(at(10.0)..at(30.0));
+        assert_eq!((found.seconds, found.ended), (20.0, 3));
+        assert_eq!((found.work.all.requests, found.work.good.requests), (2.0, 2.0));
+        assert_eq!((found.seconds_in_flight, found.seconds_waiting), (10.0, 4.0));
+    }
 }

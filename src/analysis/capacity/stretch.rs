@@ -38,10 +38,10 @@ impl<'a> Replica<'a> {
         let mut is_interrupted = false;
         for range in ranges {
             let totals = replica.totals(&range);
-            let finding = Finding::new(&rows[range.clone()], totals.ended, classes);
+            let finding = Judgement::new(&rows[range.clone()], totals.ended, classes);
             let next = outages.get(outages.partition_point(|outage| outage.end <= range.start));
             is_interrupted |= next.is_some_and(|outage| outage.start < range.end);
-            is_interrupted &= finding != Finding::Held;
+            is_interrupted &= finding != Judgement::Held;
             let rate = range.len() as f64 / totals.seconds;
             let ended = totals.ended;
             replica.stretches.push(Stretch { rows: range, rate, ended, finding, is_interrupted });
@@ -66,7 +66,7 @@ impl<'a> Replica<'a> {
 
     /// A time by which it had begun to fail for good at no more than `rate`, if it did.
     pub fn failing_since(&self, rate: f64) -> Option<Micros> {
-        let last_held = self.stretches.iter().rposition(|it| it.finding == Finding::Held);
+        let last_held = self.stretches.iter().rposition(|it| it.finding == Judgement::Held);
         let run = &self.stretches[last_held.map_or(0, |index| index + 1)..];
         if !run.last()?.finding.has_failed() {
             return None;
@@ -91,7 +91,7 @@ impl<'a> Replica<'a> {
     ///
     /// It takes `held` stretches at this load, in the whole fleet, to tell such a change from luck.
     fn telling_of(&self, rate: f64, held: usize) -> impl Iterator<Item = &Stretch> {
-        let is_held = |stretch: &Stretch| stretch.finding == Finding::Held;
+        let is_held = |stretch: &Stretch| stretch.finding == Judgement::Held;
         let mut stretches = &self.stretches[..];
         if held >= OVERLAPPING && self.failing_since(rate).is_some() {
             stretches =
@@ -147,7 +147,7 @@ pub(super) struct Stretch {
     pub rate: f64,
     /// How many requests ended during it, whenever they had arrived.
     pub ended: u64,
-    pub finding: Finding,
+    pub finding: Judgement,
     /// Whether it met an outage, or nothing has held since one. It then says nothing about load.
     pub is_interrupted: bool,
 }
@@ -198,7 +198,7 @@ impl StretchLength {
 
 /// Whether a replica sustained the load of a stretch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Finding {
+pub(super) enum Judgement {
     Held,
     /// Within the target, but so narrowly that it may have been luck.
     Unsure,
@@ -207,7 +207,7 @@ pub(super) enum Finding {
     FellBehind,
 }
 
-impl Finding {
+impl Judgement {
     fn new(rows: &[Row], ended: u64, classes: &[ClassCriteria]) -> Self {
         let allowances = Allowances::new([rows], classes);
         if allowances.are_missed() {
@@ -274,7 +274,7 @@ impl<'a> StretchSet<'a> {
 
     /// The stretches that show how the replicas fare at this load.
     pub fn telling_of(replicas: &'a [Replica<'a>], rate: f64) -> Self {
-        let held = Self::new(replicas, |it| it.is_near(rate)).count(|it| it == Finding::Held);
+        let held = Self::new(replicas, |it| it.is_near(rate)).count(|it| it == Judgement::Held);
         Self::chosen(replicas, |replica| replica.telling_of(rate, held as usize))
     }
 
@@ -314,7 +314,7 @@ impl<'a> StretchSet<'a> {
         self.stretches.iter().map(|stretch| stretch.rate).sum::<f64>() / self.stretches.len() as f64
     }
 
-    pub fn count(&self, counts: impl Fn(Finding) -> bool) -> u64 {
+    pub fn count(&self, counts: impl Fn(Judgement) -> bool) -> u64 {
         self.stretches.iter().filter(|stretch| counts(stretch.finding)).count() as u64
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::stretch::Finding::{FellBehind, Held, Missed, Unsure};
+use super::stretch::Judgement::{FellBehind, Held, Missed, Unsure};
 use super::stretch::Stretch;
 use super::*;
 use crate::analysis::row::{Micros, NameIds};
@@ -48,7 +48,7 @@ fn replica(rows: &[Row], requests: usize, seconds: f64) -> Replica<'_> {
 }
 
 /// A replica with these stretches of ten rows, each given by its first row, rate and finding.
-fn with_stretches<'a>(rows: &'a [Row], stretches: &[(usize, f64, Finding)]) -> Replica<'a> {
+fn with_stretches<'a>(rows: &'a [Row], stretches: &[(usize, f64, Judgement)]) -> Replica<'a> {
     let stretch = |&(start, rate, finding)| Stretch {
         rows: start..start + 10,
         rate,

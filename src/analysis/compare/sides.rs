@@ -87,7 +87,8 @@ impl Pair {
         let pair = |names: [&str; 2]| {
             let splits = [0, 1].map(|side| sides[side].split(names[side]));
             let report = |side: usize| sides[side].report(names[side], &questions(names[side]));
-            let comparison = Comparison::new(splits.each_ref().map(|it| it.side(vec![0])), threshold);
+            let comparison =
+                Comparison::new(splits.each_ref().map(|it| it.side(vec![0])), threshold);
             Some(Self { comparison, before: report(0)?, after: report(1)? })
         };
         let mut pairs: Vec<_> = names.into_iter().filter_map(pair).collect();
@@ -153,7 +154,8 @@ fn kinds(log: &Log, rows: &[Row]) -> BTreeMap<u16, usize> {
     let of_instance: BTreeMap<_, _> =
         kinds.flat_map(|(kind, it)| it.instances.into_iter().map(move |it| (it, kind))).collect();
     let mut of_group = BTreeMap::new();
-    for run in rows.chunk_by(|a, b| (a.ids.instance, a.ids.group) == (b.ids.instance, b.ids.group)) {
+    for run in rows.chunk_by(|a, b| (a.ids.instance, a.ids.group) == (b.ids.instance, b.ids.group))
+    {
         let kind = of_instance[&run[0].ids.instance];
         let first = of_group.entry(run[0].ids.group).or_insert(kind);
         *first = kind.min(*first);

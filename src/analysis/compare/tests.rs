@@ -209,7 +209,11 @@ fn only_too_many_streams_are_thinned_out() {
         for row in &mut rows[102..] {
             row.ids.instance = 1;
         }
-        Split::new(&rows, &[], &[], |_| Some(0)).side(vec![0]).observations(Cache::Counted).tpot.len()
+        Split::new(&rows, &[], &[], |_| Some(0))
+            .side(vec![0])
+            .observations(Cache::Counted)
+            .tpot
+            .len()
     };
     assert_eq!(observed(row(0.0, json!({}))), 100);
     assert_eq!(observed(row(0.0, json!({"ttft_seconds": 1}))), 50);
@@ -280,7 +284,14 @@ fn a_lost_cache_is_worse_whether_the_server_logs_zero_or_nothing() {
 
     // A cache that still works, but is no longer reported, changes nothing in either direction.
     let unreported = prompted(0, 1000, None).cached_input;
-    let silent: Vec<_> = before.iter().copied().map(|mut row| { row.cached_input = unreported; row }).collect();
+    let silent: Vec<_> = before
+        .iter()
+        .copied()
+        .map(|mut row| {
+            row.cached_input = unreported;
+            row
+        })
+        .collect();
     assert_eq!([finding(&before, &silent), finding(&silent, &before)], [Finding::Same; 2]);
 }
 

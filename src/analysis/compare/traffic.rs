@@ -25,7 +25,8 @@ pub struct TrafficChange {
 
 impl TrafficChange {
     pub(super) fn new(sides: [Counts; 2]) -> Self {
-        let change = |figure: fn(Counts) -> Option<f64>| ratio(figure(sides[1])?, figure(sides[0])?);
+        let change =
+            |figure: fn(Counts) -> Option<f64>| ratio(figure(sides[1])?, figure(sides[0])?);
         Self {
             requests_per_second: change(|it| ratio(it.requests, it.replica_seconds)),
             input_tokens: change(|it| ratio(it.input_tokens, it.completed)),
@@ -179,7 +180,8 @@ impl CachedShares {
         for (index, side) in sides.iter().enumerate() {
             for &row in &side.rows {
                 let traits: Vec<_> = side.traits(row).filter(|it| shared.contains(it.0)).collect();
-                cells.entry((traits, row.input.or_zero().log2() as i32)).or_default()[index].push(row);
+                cells.entry((traits, row.input.or_zero().log2() as i32)).or_default()[index]
+                    .push(row);
             }
         }
 
@@ -213,7 +215,9 @@ impl CachedShares {
 fn shared_labels<'a>([before, after]: &[Prompts<'a>; 2]) -> BTreeSet<&'a str> {
     let seen: BTreeSet<_> = before.rows.iter().flat_map(|row| before.traits(row)).collect();
     let mut recurring = BTreeMap::<&str, usize>::new();
-    for (name, _) in after.rows.iter().flat_map(|it| after.traits(it)).filter(|it| seen.contains(it)) {
+    for (name, _) in
+        after.rows.iter().flat_map(|it| after.traits(it)).filter(|it| seen.contains(it))
+    {
         *recurring.entry(name).or_default() += 1;
     }
     recurring.retain(|_, times| 10 * *times >= after.rows.len());

@@ -7,7 +7,7 @@ use std::array;
 use std::collections::HashMap;
 use std::ops::{AddAssign, Sub};
 
-use super::finding::{Change, Factor, Finding};
+use super::cause::{Change, Evidence, Factor};
 use super::group::{Culprit, Groups};
 use super::{Names, Request};
 
@@ -16,7 +16,7 @@ use super::{Names, Request};
 pub struct Surge {
     /// Its load over the usual one.
     pub growth: f64,
-    pub finding: Finding,
+    pub evidence: Evidence,
     pub culprit: Option<Culprit>,
 }
 
@@ -59,7 +59,7 @@ impl Surge {
             let (group, alone, rise) = culprits.min_by(|a, b| a.1.load().total_cmp(&b.1.load()))?;
             Some(Self {
                 growth: 1.0 + rise,
-                finding: alone.finding(),
+                evidence: alone.evidence(),
                 culprit: Some(group.clone()),
             })
         };
@@ -73,7 +73,7 @@ impl Surge {
             let growth = 1.0 + everyone.rise();
             (growth >= 1.0 + least).then(|| Self {
                 growth,
-                finding: everyone.finding(),
+                evidence: everyone.evidence(),
                 culprit: None,
             })
         })
@@ -270,7 +270,7 @@ impl Shift {
         rate * self.scale.load(prompt + loss, answer) / self.scale.rate
     }
 
-    fn finding(&self) -> Finding {
+    fn evidence(&self) -> Evidence {
         let change = |factor| {
             let Figure { before, during, .. } = self.figures[factor as usize];
             match factor {
@@ -281,7 +281,7 @@ impl Shift {
             }
         };
         let [first, second, ..] = self.effects();
-        Finding::Load {
+        Evidence::Load {
             main: change(first.0),
             rival: (first.1 < 1.3 * second.1).then(|| change(second.0)),
         }

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use super::finding::{Baseline, Change, Context, Factor, Finding};
+use super::cause::{Baseline, Change, Context, Evidence, Factor};
 use super::group::Groups;
 use super::load::{Surge, Suspects};
 use super::runs::Run;
@@ -111,10 +111,10 @@ impl<'a> Scene<'a> {
     pub fn incident(
         &self,
         run: &Run,
-        finding: &Finding,
+        evidence: &Evidence,
         culprit: Option<Culprit>,
     ) -> Option<Incident> {
-        if !run.is_strong && !matches!(finding.cause(), Cause::Down | Cause::Hang) {
+        if !run.is_strong && !matches!(evidence.cause(), Cause::Down | Cause::Hang) {
             return None;
         }
         let context = Context {
@@ -124,11 +124,11 @@ impl<'a> Scene<'a> {
             versions: self.versions(),
         };
         let first_refused = || self.during().iter().find(|request| request.is_unreachable());
-        let start = match finding {
-            Finding::Hang(Silence { start, .. }) | Finding::GiantPrompts { start, .. } => {
+        let start = match evidence {
+            Evidence::Hang(Silence { start, .. }) | Evidence::GiantPrompts { start, .. } => {
                 Some(*start)
             }
-            Finding::Down(_) => first_refused().map(|request| request.arrival),
+            Evidence::Down(_) => first_refused().map(|request| request.arrival),
             _ => None,
         };
         let timestamp = |seconds| Micros(0).plus(seconds).timestamp();
@@ -138,19 +138,19 @@ impl<'a> Scene<'a> {
             until: timestamp(run.until),
             classes: classes.map(String::from).collect(),
             misses: run.misses,
-            cause: finding.cause(),
-            explanation: finding.explanation(&context),
+            cause: evidence.cause(),
+            explanation: evidence.explanation(&context),
             culprit,
         })
     }
 
-    pub fn diagnose(&self, run: &Run) -> (Finding, Option<Culprit>) {
+    pub fn diagnose(&self, run: &Run) -> (Evidence, Option<Culprit>) {
         if let Some(found) = self.failures(run) {
             return found;
         }
         let silence = Silence::find(&self.before, &self.window, &self.first_misses());
         let hang =
-            |silence| (Finding::Hang(silence), self.odd_replica().map(|(_, culprit)| culprit));
+            |silence| (Evidence::Hang(silence), self.odd_replica().map(|(_, culprit)| culprit));
         if let Some(silence) = silence.filter(|silence| silence.is_certain) {
             return hang(silence);
         }
@@ -158,15 +158,15 @@ impl<'a> Scene<'a> {
             return (self.unknown(), None);
         }
         if self.before.is_empty() {
-            return (Finding::NeverHeld, None);
+            return (Evidence::NeverHeld, None);
         }
         // A change can come long before its misses, and then only the oldest requests are healthy.
         let oldest = &self.before[..self.before.len() / 2];
         let explained = self.slowness(&self.before).or_else(|| {
             let is_usable = self.baseline == Baseline::Before && oldest.len() >= MIN_BEFORE / 2;
             // The rate drifts over such a time, so it alone proves little.
-            let is_drift = |found: &(Finding, Option<Culprit>)| {
-                matches!(found, (Finding::Load { main: (Factor::Rate, rate), .. }, None) if rate.ratio() < 1.5)
+            let is_drift = |found: &(Evidence, Option<Culprit>)| {
+                matches!(found, (Evidence::Load { main: (Factor::Rate, rate), .. }, None) if rate.ratio() < 1.5)
             };
             is_usable.then(|| self.slowness(oldest))?.filter(|found| !is_drift(found))
         });
@@ -174,8 +174,8 @@ impl<'a> Scene<'a> {
         let explained = explained.or_else(|| self.slowness(&self.long_before));
         match (explained, silence) {
             // What differs at the very start, such as a cold cache, is nobody's change.
-            (Some((finding @ Finding::Load { .. }, _)), _) if run.places.start < MIN_BEFORE => {
-                (finding, None)
+            (Some((evidence @ Evidence::Load { .. }, _)), _) if run.places.start < MIN_BEFORE => {
+                (evidence, None)
             }
             (Some(found), _) => found,
             (None, Some(silence)) if silence.is_likely => hang(silence),
@@ -183,7 +183,7 @@ impl<'a> Scene<'a> {
             _ if self.before.len() < (self.during.len() / 10).min(BEFORE / 4)
                 && self.odd_replica().is_none() =>
             {
-                (Finding::NeverHeld, None)
+                (Evidence::NeverHeld, None)
             }
             // Any replica of a fleet can have one bad moment.
             _ if run.misses < 50 => (self.unknown(), None),
@@ -191,7 +191,7 @@ impl<'a> Scene<'a> {
         }
     }
 
-    fn failures(&self, run: &Run) -> Option<(Finding, Option<Culprit>)> {
+    fn failures(&self, run: &Run) -> Option<(Evidence, Option<Culprit>)> {
         let during = self.during();
         let share = |is| self.share(is);
         let [misses, unreachable, errors] =
@@ -199,23 +199,23 @@ impl<'a> Scene<'a> {
                 .map(|is| count(during, is));
         if run.has_client_errors && count(during, Request::is_client_error) > misses {
             let culprit = Groups::all(self.names).standing_out(during, Request::is_client_error);
-            Some((Finding::ClientErrors(share(Request::is_client_error)), culprit))
+            Some((Evidence::ClientErrors(share(Request::is_client_error)), culprit))
         } else if 2 * count(during, Request::is_cut_by_the_tap) > misses {
-            Some((Finding::Shutdown(share(Request::is_cut_by_the_tap)), None))
+            Some((Evidence::Shutdown(share(Request::is_cut_by_the_tap)), None))
         } else if 2 * (unreachable + errors) <= misses {
             None
         } else if unreachable > errors {
             let culprit =
                 Groups::instances(self.names).standing_out(during, Request::is_unreachable);
-            Some((Finding::Down(share(Request::is_unreachable)), culprit))
+            Some((Evidence::Down(share(Request::is_unreachable)), culprit))
         } else {
             let culprit = Groups::all(self.names).standing_out(during, Request::is_error);
-            Some((Finding::Errors(share(Request::is_error)), culprit))
+            Some((Evidence::Errors(share(Request::is_error)), culprit))
         }
     }
 
     /// Explains the misses of a server that works, by what changed since the requests `before`.
-    fn slowness(&self, before: &[Request]) -> Option<(Finding, Option<Culprit>)> {
+    fn slowness(&self, before: &[Request]) -> Option<(Evidence, Option<Culprit>)> {
         let misses = self.first_misses();
         let (odd_one, instance) = self.odd_replica().unzip();
         let since = misses.get(9).or(misses.last())?.arrival;
@@ -242,29 +242,29 @@ impl<'a> Scene<'a> {
         if let Some(found) = self.giants(&misses)
             && !surge
                 .as_ref()
-                .is_some_and(|it| has_culprit && it.finding.cause() == Cause::LongerPrompts)
+                .is_some_and(|it| has_culprit && it.evidence.cause() == Cause::LongerPrompts)
         {
             return Some(found);
         }
         if let Some(share) = odd_one.and_then(|id| self.excess_share(id))
             && !has_culprit
         {
-            return Some((Finding::Imbalance(share), instance));
+            return Some((Evidence::Imbalance(share), instance));
         }
         let growth = surge.as_ref().map_or(1.0, |surge| surge.growth);
         if let Some(speed) = speed.filter(Speed::is_slower)
             && (instance.is_some() || growth < factor && (!has_culprit || factor > 1.5))
         {
             let is_cache_reported = before.iter().any(|request| request.cached.is_some());
-            let finding = Finding::SlowerServer { factor, tpot: speed.tpot, is_cache_reported };
-            return Some((finding, instance));
+            let evidence = Evidence::SlowerServer { factor, tpot: speed.tpot, is_cache_reported };
+            return Some((evidence, instance));
         }
         // The healthy costs are less true at a higher load, so some slowness is to be expected.
         let is_cause = |_: &Surge| match has_culprit {
             true => growth > factor * factor || factor <= 1.5,
             false => growth > factor * factor && instance.is_none(),
         };
-        surge.filter(is_cause).map(|surge| (surge.finding, surge.culprit))
+        surge.filter(is_cause).map(|surge| (surge.evidence, surge.culprit))
     }
 
     /// The instance that stands out by its misses.
@@ -276,7 +276,7 @@ impl<'a> Scene<'a> {
     }
 
     /// A few prompts that are far longer than any before can hold up all the other requests.
-    fn giants(&self, misses: &[&Request]) -> Option<(Finding, Option<Culprit>)> {
+    fn giants(&self, misses: &[&Request]) -> Option<(Evidence, Option<Culprit>)> {
         let longest =
             |length: fn(&Request) -> f64| self.before.iter().map(length).fold(0.0, f64::max);
         let (fresh, input) = (longest(Request::fresh), longest(|request| request.input));
@@ -302,7 +302,7 @@ impl<'a> Scene<'a> {
             Change { before: Some(input), during: median(giants.iter().map(|it| it.input))? };
         let culprit = Groups::senders(self.names).standing_out(requests, is_giant);
         Some((
-            Finding::GiantPrompts { start: giants[0].arrival, count: giants.len() as u64, tokens },
+            Evidence::GiantPrompts { start: giants[0].arrival, count: giants.len() as u64, tokens },
             culprit,
         ))
     }
@@ -323,13 +323,13 @@ impl<'a> Scene<'a> {
         })
     }
 
-    pub fn unknown(&self) -> Finding {
+    pub fn unknown(&self) -> Evidence {
         let during = self.during();
         let refused = count(during, |request| request.outcome == Some(Outcome::Rejected));
         let replicas = self.change(|requests| {
             Some(BTreeSet::from_iter(requests.iter().map(|it| it.ids.instance)).len() as f64)
         });
-        Finding::Unknown { is_refused: 2 * refused > count(during, Request::is_miss), replicas }
+        Evidence::Unknown { is_refused: 2 * refused > count(during, Request::is_miss), replicas }
     }
 
     /// The engine's commonest version before, and that among the misses, if they differ.

@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 
 use super::Request;
-use super::finding::Change;
+use super::cause::Change;
 use crate::analysis::forecast::{self, LinearFit, Sample};
 use crate::analysis::statistics::{median, percentile};
 

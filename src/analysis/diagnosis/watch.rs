@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 
-use super::finding::Finding;
+use super::cause::Evidence;
 use super::request::find_senders;
 use super::runs::{self, JOIN_SECONDS};
 use super::scene::{BEFORE, Scene, count};
@@ -22,12 +22,12 @@ pub struct Watch {
     healthy: VecDeque<Request>,
     classes: Table<Arc<str>>,
     profiles: Table<Profile>,
-    last: Option<Known>,
+    last: Option<Latest>,
     is_hung: bool,
 }
 
 /// The latest incident, with what `recent` may no longer show of it.
-struct Known {
+struct Latest {
     incident: Incident,
     from: f64,
     until: f64,
@@ -94,7 +94,7 @@ impl Watch {
         self.is_hung = silence.is_some();
         match (present(&requests, names, silence, now.0), &mut self.last) {
             (Some(incident), Some(known)) if known.is_present => known.update(incident, now),
-            (Some(incident), _) => self.last = Some(Known::new(incident, now)),
+            (Some(incident), _) => self.last = Some(Latest::new(incident, now)),
             (None, Some(known)) => known.is_present = false,
             (None, None) => {}
         }
@@ -156,7 +156,7 @@ impl Watch {
     }
 }
 
-impl Known {
+impl Latest {
     fn new(mut incident: Incident, (steady, wall): (f64, Timestamp)) -> Self {
         let seconds = |time: Timestamp| Micros::from(time).seconds_since(Micros(0));
         let [from, until] = [incident.from, incident.until].map(seconds);
@@ -204,16 +204,16 @@ fn present(
     let ended =
         Vec::from_iter(newest(10.0).filter(|it| it.outcome.is_some() && it.is_load()).copied());
     let unreachable = count(&ended, Request::is_unreachable);
-    let (finding, culprit) = match silence {
-        Some(silence) => (Finding::Hang(silence), None),
+    let (evidence, culprit) = match silence {
+        Some(silence) => (Evidence::Hang(silence), None),
         None if unreachable >= 3 && 2 * unreachable > ended.len() => {
             let share =
                 scene.share(Request::is_unreachable).to(unreachable as f64 / ended.len() as f64);
-            (Finding::Down(share), None)
+            (Evidence::Down(share), None)
         }
         None => match scene.diagnose(run) {
             // The failures are over, so they do not explain the misses that go on.
-            (Finding::Down(_) | Finding::Errors(_), _)
+            (Evidence::Down(_) | Evidence::Errors(_), _)
                 if !newest(JOIN_SECONDS).any(|it| it.is_unreachable() || it.is_error()) =>
             {
                 (scene.unknown(), None)
@@ -221,7 +221,7 @@ fn present(
             found => found,
         },
     };
-    scene.incident(run, &finding, culprit)
+    scene.incident(run, &evidence, culprit)
 }
 
 /// An incident needs misses in eight seconds, so this is enough for 2,000 requests a second.

@@ -13,7 +13,7 @@ pub struct Sizing {
     pub per_accelerator: Option<PerAccelerator>,
     pub cost: Option<Cost>,
     pub demand: Option<Demand>,
-    pub batch: Option<Batch>,
+    pub batch: Option<BatchEstimate>,
 }
 
 /// What is known of one replica.
@@ -54,7 +54,11 @@ impl Sizing {
         });
         let batch = questions.batch.map(|requests| {
             let seconds = capacity.map(|capacity| requests as f64 / capacity.requests_per_second);
-            Batch { requests, seconds, cost: product(seconds, hourly.map(|hourly| hourly / HOUR)) }
+            BatchEstimate {
+                requests,
+                seconds,
+                cost: product(seconds, hourly.map(|hourly| hourly / HOUR)),
+            }
         });
         let demand = questions.demand.map(|rate| Demand::new(rate, questions, &replica));
         Self { per_accelerator, cost, demand, batch }
@@ -147,7 +151,7 @@ pub enum Basis {
 
 /// What a number of requests take on one replica that runs at its capacity.
 #[derive(Debug, Serialize)]
-pub struct Batch {
+pub struct BatchEstimate {
     pub requests: u64,
     pub seconds: Option<f64>,
     pub cost: Option<f64>,

@@ -37,7 +37,8 @@ impl Groups {
         let group = |name: &str, rows: &[&Row]| {
             let rows = rows.iter().copied();
             let share = Share::new(Share::totals(rows.clone()), whole);
-            let work_share = work.as_ref().and_then(|it| ratio(rows.clone().map(it).sum(), whole_work));
+            let work_share =
+                work.as_ref().and_then(|it| ratio(rows.clone().map(it).sum(), whole_work));
             Group {
                 name: (!name.is_empty()).then(|| name.into()),
                 statistics: Statistics::new(rows, seconds),
@@ -52,7 +53,8 @@ impl Groups {
         }
         let mut members = Vec::from_iter(members);
         members.sort_by_key(|(number, rows)| (Reverse(rows.len()), &names[*number]));
-        let all: Vec<_> = members.iter().map(|(number, rows)| group(&names[*number], rows)).collect();
+        let all: Vec<_> =
+            members.iter().map(|(number, rows)| group(&names[*number], rows)).collect();
 
         let misses = all.iter().map(|group| group.statistics.misses()).sum::<u64>();
         let weight = |index: usize| {
@@ -201,21 +203,26 @@ mod tests {
     use super::*;
     use crate::analysis::capacity::tests::row;
 
-#[test]
-fn a_band_ends_where_the_next_begins() {
-    let rows = [(255, "good"), (256, "good"), (300, "excluded"), (511, "failed"), (2048, "failed")]
-        .map(|(input, verdict)| {
-            row(0.0, json!({"input_tokens": input, "verdict": verdict, "ttft_seconds": input}))
-        });
-    let figures =
-        |it: &Band| (it.from..it.until, it.requests, it.misses, it.attainment, it.ttft_seconds.max);
-    assert_eq!(
-        Band::by_input_tokens(&rows).iter().map(figures).collect::<Vec<_>>(),
-        [
-            (0..256, 1, 0, Some(1.0), Some(255.0)),
-            (256..512, 3, 1, Some(0.5), Some(511.0)),
-            (2048..4096, 1, 1, Some(0.0), Some(2048.0)),
-        ]
-    );
-}
+    #[test]
+    fn a_band_ends_where_the_next_begins() {
+        let rows =
+            [(255, "good"), (256, "good"), (300, "excluded"), (511, "failed"), (2048, "failed")]
+                .map(|(input, verdict)| {
+                    row(
+                        0.0,
+                        json!({"input_tokens": input, "verdict": verdict, "ttft_seconds": input}),
+                    )
+                });
+        let figures = |it: &Band| {
+            (it.from..it.until, it.requests, it.misses, it.attainment, it.ttft_seconds.max)
+        };
+        assert_eq!(
+            Band::by_input_tokens(&rows).iter().map(figures).collect::<Vec<_>>(),
+            [
+                (0..256, 1, 0, Some(1.0), Some(255.0)),
+                (256..512, 3, 1, Some(0.5), Some(511.0)),
+                (2048..4096, 1, 1, Some(0.0), Some(2048.0)),
+            ]
+        );
+    }
 }

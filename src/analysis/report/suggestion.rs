@@ -19,8 +19,9 @@ impl SuggestedObjectives {
         rows.clone().find(|row| row.tpot.get().is_some())?;
         let figures = round_figures();
         let loosest = *figures.last()?;
-        let holds =
-            |ttft_seconds, tpot_seconds| Self { ttft_seconds, tpot_seconds }.hold(rows.clone(), target);
+        let holds = |ttft_seconds, tpot_seconds| {
+            Self { ttft_seconds, tpot_seconds }.hold(rows.clone(), target)
+        };
         // Skip the figures that fail even when the other objective is at its loosest.
         let ttfts = &figures[figures.partition_point(|&ttft| !holds(ttft, loosest))..];
         let tpots = &figures[figures.partition_point(|&tpot| !holds(loosest, tpot))..];
@@ -80,42 +81,47 @@ mod tests {
     use super::*;
     use crate::analysis::capacity::tests::row;
 
-#[test]
-fn a_suggestion_judges_each_kind_of_request() {
-    let stream = |ttft, tpot| json!({"ttft_seconds": ttft, "tpot_seconds": tpot});
-    let left = |verdict| json!({"outcome": "cancelled", "verdict": verdict, "streamed": false});
-    // The target allows no miss, so the other request decides.
-    for (other, expected) in [
-        (stream(0.5, 0.02), Some([0.5, 0.02])),
-        (stream(0.51, 0.01), Some([0.6, 0.02])),
-        (stream(7000.0, 0.021), Some([8000.0, 0.025])),
-        (
-            json!({"streamed": true, "outcome": "abandoned", "elapsed_seconds": 3}),
-            Some([3.0, 0.02]),
-        ),
-        (json!({"output_tokens": 1, "duration_seconds": 2}), Some([2.0, 0.02])),
-        (json!({"output_tokens": 11, "duration_seconds": 0.72}), Some([0.5, 0.025])),
-        (left("excluded"), Some([0.5, 0.02])),
-        (left("slow_total"), None),
-        (json!({"verdict": "stalled"}), None),
-        (json!({"outcome": "unreachable"}), None),
-    ] {
-        let rows = [row(0.0, stream(0.5, 0.02)), row(0.0, other.clone())];
-        let found = SuggestedObjectives::find(rows.iter(), 1.0);
-        assert_eq!(found.map(|it| [it.ttft_seconds, it.tpot_seconds]), expected, "{other}");
+    #[test]
+    fn a_suggestion_judges_each_kind_of_request() {
+        let stream = |ttft, tpot| json!({"ttft_seconds": ttft, "tpot_seconds": tpot});
+        let left = |verdict| json!({"outcome": "cancelled", "verdict": verdict, "streamed": false});
+        // The target allows no miss, so the other request decides.
+        for (other, expected) in [
+            (stream(0.5, 0.02), Some([0.5, 0.02])),
+            (stream(0.51, 0.01), Some([0.6, 0.02])),
+            (stream(7000.0, 0.021), Some([8000.0, 0.025])),
+            (
+                json!({"streamed": true, "outcome": "abandoned", "elapsed_seconds": 3}),
+                Some([3.0, 0.02]),
+            ),
+            (json!({"output_tokens": 1, "duration_seconds": 2}), Some([2.0, 0.02])),
+            (json!({"output_tokens": 11, "duration_seconds": 0.72}), Some([0.5, 0.025])),
+            (left("excluded"), Some([0.5, 0.02])),
+            (left("slow_total"), None),
+            (json!({"verdict": "stalled"}), None),
+            (json!({"outcome": "unreachable"}), None),
+        ] {
+            let rows = [row(0.0, stream(0.5, 0.02)), row(0.0, other.clone())];
+            let found = SuggestedObjectives::find(rows.iter(), 1.0);
+            assert_eq!(found.map(|it| [it.ttft_seconds, it.tpot_seconds]), expected, "{other}");
+        }
+        assert_eq!(
+            SuggestedObjectives::find([row(0.0, json!({}))].iter(), 0.5),
+            None,
+            "no request has a TPOT"
+        );
     }
-    assert_eq!(SuggestedObjectives::find([row(0.0, json!({}))].iter(), 0.5), None, "no request has a TPOT");
-}
 
-#[test]
-fn a_suggestion_loosens_the_objective_that_takes_fewer_steps() {
-    let suggestion = |late: f64, slow: f64| {
-        let rows = [(0.1, 0.01), (0.1, 0.01), (late, 0.01), (0.1, slow)]
-            .map(|(ttft, tpot)| row(0.0, json!({"ttft_seconds": ttft, "tpot_seconds": tpot})));
-        SuggestedObjectives::find(rows.iter(), 0.75).map(|it| [it.ttft_seconds, it.tpot_seconds])
-    };
-    assert_eq!(suggestion(0.15, 0.02), Some([0.15, 0.01]));
-    assert_eq!(suggestion(0.2, 0.015), Some([0.1, 0.015]));
-    assert_eq!(suggestion(0.15, 0.015), Some([0.1, 0.015]));
-}
+    #[test]
+    fn a_suggestion_loosens_the_objective_that_takes_fewer_steps() {
+        let suggestion = |late: f64, slow: f64| {
+            let rows = [(0.1, 0.01), (0.1, 0.01), (late, 0.01), (0.1, slow)]
+                .map(|(ttft, tpot)| row(0.0, json!({"ttft_seconds": ttft, "tpot_seconds": tpot})));
+            SuggestedObjectives::find(rows.iter(), 0.75)
+                .map(|it| [it.ttft_seconds, it.tpot_seconds])
+        };
+        assert_eq!(suggestion(0.15, 0.02), Some([0.15, 0.01]));
+        assert_eq!(suggestion(0.2, 0.015), Some([0.1, 0.015]));
+        assert_eq!(suggestion(0.15, 0.015), Some([0.1, 0.015]));
+    }
 }

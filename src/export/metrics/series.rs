@@ -461,7 +461,8 @@ impl<K: Eq + Hash, V> Table<K, V> {
     fn insert(&mut self, key: K, value: V) -> usize {
         let key = Arc::new(key);
         let birth = Birth::default();
-        let row = Expiring { key: key.clone(), value, birth, users: 0, last_released: Duration::ZERO };
+        let row =
+            Expiring { key: key.clone(), value, birth, users: 0, last_released: Duration::ZERO };
         let index = self.rows.insert(row);
         self.indices.insert(key, index);
         index

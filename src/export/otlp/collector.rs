@@ -47,15 +47,15 @@ impl Collector {
     pub(super) async fn post(&mut self, body: Bytes) -> Result<Option<PartialSuccess>, Setback> {
         let problem = match timeout(TIMEOUT, self.exchange(body)).await {
             Ok(Ok(response)) => return meaning(&response),
-            Ok(Err(upstream::Failure { cause, detail })) => {
-                format!("gave no answer ({}): {}", cause.log_word(), text::printable(&detail))
+            Ok(Err(upstream::HeadError { reason, detail })) => {
+                format!("gave no answer ({}): {}", reason.log_word(), text::printable(&detail))
             }
             Err(_) => format!("gave no answer within {TIMEOUT:?}"),
         };
         Err(Setback { problem, retry_after: Some(Duration::ZERO) })
     }
 
-    async fn exchange(&mut self, body: Bytes) -> Result<Response<Bytes>, upstream::Failure> {
+    async fn exchange(&mut self, body: Bytes) -> Result<Response<Bytes>, upstream::HeadError> {
         // The collector may have closed an idle connection, which is no reason to wait or to warn.
         if let Some(connection) = self.idle.take()
             && let Ok(response) = self.send(connection, body.clone()).await

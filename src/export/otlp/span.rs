@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::num::NonZeroU64;
 
 use super::messages::{KeyValue, Resource, Span, SpanStatus, Value};
-use crate::meter::record::{Api, Cause, Operation, Record, Seconds, TokenSource};
+use crate::meter::record::{Api, ErrorCode, Operation, Record, Seconds, TokenSource};
 
 /// Where a request's span stands in its trace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -144,7 +144,7 @@ fn model(record: &Record) -> Option<&str> {
 
 fn error_type(record: &Record) -> Value {
     match (record.error.as_deref(), record.status) {
-        (Some(error), Some(status)) if error == Cause::HttpStatus(status).log_word() => {
+        (Some(error), Some(status)) if error == ErrorCode::HttpStatus(status).log_word() => {
             Value::String(status.to_string())
         }
         (Some(error), _) => text(error),

@@ -23,7 +23,7 @@ use super::names::{self, Digest, Memo, Names, Terms, lock};
 use super::query::{Judgement, Query, TimeBound};
 use super::scan::fingerprint;
 use super::{Collector, Error};
-use crate::analysis::budget::{Budget, Ledger, Series};
+use crate::analysis::budget::{ErrorBudget, Ledger, Series};
 use crate::analysis::row::Micros;
 use crate::meter::record::{Record, Verdict};
 
@@ -32,7 +32,7 @@ pub fn budget(
     paths: &[PathBuf],
     query: &Query,
     exceptions: &[Range<TimeBound>],
-) -> Result<Budget, Error> {
+) -> Result<ErrorBudget, Error> {
     let (names, runs) = (Mutex::new(Names::new()), Mutex::new(Runs::new()));
     let threads = super::thread_count();
     let collector = |_| NoteCollector {
@@ -72,7 +72,7 @@ pub fn budget(
     let statement = ledger.close(&names.upstreams, &names.groups, since, until);
     let statement = statement.ok_or_else(|| selection.empty(flags, query))?;
     let last: Vec<_> = names.warnings().chain(statement.doubt()).collect();
-    Ok(Budget {
+    Ok(ErrorBudget {
         warnings: [census.warnings(query, &selection), last.clone()].concat(),
         discreet_warnings: [census.discreet_warnings(query, &selection), last].concat(),
         statement,

@@ -19,7 +19,7 @@ fn every_state_answers_every_event_as_the_diagram_says() {
 
 /// The transitions of an exchange whose upload is complete. All other pairs change nothing.
 fn expected(state: State, event: Event) -> (State, Option<Action>) {
-    let aborts = |cause| (Aborting(Ending::Failed(cause)), Some(Abort));
+    let aborts = |reason| (Aborting(Ending::Failed(reason)), Some(Abort));
     match (state, event) {
         (Discarding, UploadEnd | UploadBroken(_) | StopDiscarding) => (Finished, Some(Record)),
         (Discarding | Finished, _) => (state, None),
@@ -34,10 +34,10 @@ fn expected(state: State, event: Event) -> (State, Option<Action>) {
         (Sent { .. }, Head(_)) | (Receiving { .. }, Bytes(_)) => {
             (Receiving { last_byte: at(5) }, None)
         }
-        (Receiving { .. }, OVERDUE) => aborts(Cause::SilenceTimeout),
-        (_, OVERDUE) => aborts(Cause::HeadTimeout),
-        (_, STUCK_CLIENT) => (Aborting(Ending::Failed(Cause::ClientTimeout)), Some(DropClient)),
-        (_, Shutdown) => aborts(Cause::ShuttingDown),
+        (Receiving { .. }, OVERDUE) => aborts(ErrorCode::SilenceTimeout),
+        (_, OVERDUE) => aborts(ErrorCode::HeadTimeout),
+        (_, STUCK_CLIENT) => (Aborting(Ending::Failed(ErrorCode::ClientTimeout)), Some(DropClient)),
+        (_, Shutdown) => aborts(ErrorCode::ShuttingDown),
         (_, Close(ending)) => (Finished, Some(EndAndRecord(ending))),
         _ => (state, None),
     }
@@ -149,8 +149,8 @@ const TIMEOUTS: Timeouts =
     Timeouts { client: Some(LIMIT), head: Some(LIMIT), silence: Some(LIMIT) };
 const OVERDUE: Event = tick(12, Duration::ZERO);
 const STUCK_CLIENT: Event = tick(12, Duration::from_secs(11));
-const TIMED_OUT: Ending = Ending::Failed(Cause::ConnectTimeout);
-const OVERLOADED: Ending = Ending::Failed(Cause::Overloaded);
+const TIMED_OUT: Ending = Ending::Failed(ErrorCode::ConnectTimeout);
+const OVERLOADED: Ending = Ending::Failed(ErrorCode::Overloaded);
 
 const STATES: [State; 9] = [
     Admitted,
@@ -173,7 +173,7 @@ const EVENTS: [Event; 20] = [
     Head(at(5)),
     Bytes(at(5)),
     UploadEnd,
-    UploadBroken(Ending::Failed(Cause::UploadBroken)),
+    UploadBroken(Ending::Failed(ErrorCode::UploadBroken)),
     tick(10, LIMIT),
     OVERDUE,
     STUCK_CLIENT,
@@ -182,7 +182,7 @@ const EVENTS: [Event; 20] = [
     Close(Ending::ClientLeft),
     Close(TIMED_OUT),
     Close(OVERLOADED),
-    Close(Ending::Failed(Cause::BadRequest)),
-    Close(Ending::Failed(Cause::ShuttingDown)),
+    Close(Ending::Failed(ErrorCode::BadRequest)),
+    Close(Ending::Failed(ErrorCode::ShuttingDown)),
     StopDiscarding,
 ];

@@ -293,7 +293,7 @@ fn geminis_first_chunk_holds_many_tokens_for_all_its_candidates() {
         sse(json!({ "candidates": [candidate(0), candidate(1)], "usageMetadata": usage }))
     };
     let exchange = Exchange::post("/models/g:streamGenerateContent", "{}").head(0, 200, SSE);
-    assert_logged!(exchange.send(100, chunk(30)).send(200, chunk(50)).end(200, Ending::Failed(Cause::BodyBroken)), {
+    assert_logged!(exchange.send(100, chunk(30)).send(200, chunk(50)).end(200, Ending::Failed(ErrorCode::BodyBroken)), {
         "output_tokens": 100, "tpot_seconds": 0.01,
     });
 }
@@ -404,7 +404,7 @@ fn triton() {
     let broken = Exchange::post(path, "{}")
         .head(0, 200, SSE)
         .send(0, &bare)
-        .end(0, Ending::Failed(Cause::BodyBroken));
+        .end(0, Ending::Failed(ErrorCode::BodyBroken));
     assert_eq!(broken.outcome, Outcome::Truncated);
 
     let counted = events(

@@ -7,12 +7,12 @@ use crate::meter::record::Outcome::*;
 fn the_answer_and_the_ending_decide_the_outcome() {
     let finished = token() + &finish(0);
     let unknown = sse(json!({ "news": 1 }));
-    for (body, ending, outcome, cause) in [
+    for (body, ending, outcome, reason) in [
         (token() + DONE, Ending::Clean, Completed, None),
         (finished.clone(), Ending::Clean, Completed, None),
         (finished.clone(), Ending::ClientLeft, Completed, None),
-        (finished.clone(), Ending::Failed(Cause::BodyBroken), Completed, None),
-        (finished.clone() + &unknown, Ending::Failed(Cause::ShuttingDown), Completed, None),
+        (finished.clone(), Ending::Failed(ErrorCode::BodyBroken), Completed, None),
+        (finished.clone() + &unknown, Ending::Failed(ErrorCode::ShuttingDown), Completed, None),
         (token() + DONE + ERROR, Ending::Clean, Completed, None),
         (token() + ERROR + DONE, Ending::Clean, UpstreamError, Some("error_in_body")),
         (finished + ERROR + DONE, Ending::Clean, UpstreamError, Some("error_in_body")),
@@ -22,13 +22,13 @@ fn the_answer_and_the_ending_decide_the_outcome() {
         (token() + "data: {\"choi", Ending::Clean, Truncated, Some("ended_early")),
         (token() + "data: [DON", Ending::Clean, Truncated, Some("ended_early")),
         (unknown.clone() + &token(), Ending::Clean, Truncated, Some("ended_early")),
-        (token(), Ending::Failed(Cause::BodyBroken), Truncated, Some("body_broken")),
-        (unknown.clone(), Ending::Failed(Cause::BodyBroken), Truncated, Some("body_broken")),
-        (token(), Ending::Failed(Cause::SilenceTimeout), Timeout, Some("silence_timeout")),
+        (token(), Ending::Failed(ErrorCode::BodyBroken), Truncated, Some("body_broken")),
+        (unknown.clone(), Ending::Failed(ErrorCode::BodyBroken), Truncated, Some("body_broken")),
+        (token(), Ending::Failed(ErrorCode::SilenceTimeout), Timeout, Some("silence_timeout")),
         (role(), Ending::ClientLeft, Abandoned, None),
         (token(), Ending::ClientLeft, Cancelled, None),
-        (token(), Ending::Failed(Cause::ClientTimeout), Cancelled, Some("client_timeout")),
-        (token(), Ending::Failed(Cause::ShuttingDown), Shutdown, Some("drain_deadline")),
+        (token(), Ending::Failed(ErrorCode::ClientTimeout), Cancelled, Some("client_timeout")),
+        (token(), Ending::Failed(ErrorCode::ShuttingDown), Shutdown, Some("drain_deadline")),
         (unknown.clone() + DONE, Ending::Clean, Unreadable, Some("unknown_shape")),
         (token() + &unknown, Ending::Clean, Truncated, Some("ended_early")),
         (token() + "Internal Server Error", Ending::Clean, Truncated, Some("ended_early")),
@@ -41,7 +41,7 @@ fn the_answer_and_the_ending_decide_the_outcome() {
             _ => "failed",
         };
         let case = format!("{body:?}, {ending:?}");
-        assert_logged!(record, { "outcome": outcome, "error": cause, "verdict": verdict }, case);
+        assert_logged!(record, { "outcome": outcome, "error": reason, "verdict": verdict }, case);
     }
 }
 
@@ -53,7 +53,7 @@ fn an_error_status_decides_whatever_follows_and_has_no_tokens() {
         (429, Rejected, "failed"),
         (500, UpstreamError, "failed"),
     ] {
-        for ending in [Ending::Clean, Ending::Failed(Cause::BodyBroken), Ending::ClientLeft] {
+        for ending in [Ending::Clean, Ending::Failed(ErrorCode::BodyBroken), Ending::ClientLeft] {
             let exchange = Exchange::post(CHAT, STREAM).head(10, status, JSON);
             assert!(!exchange.meter.is_accepted());
             assert_logged!(exchange.send(20, whole_answer(9)).end(30, ending), {
@@ -67,10 +67,10 @@ fn an_error_status_decides_whatever_follows_and_has_no_tokens() {
 #[test]
 fn without_a_head_the_ending_decides() {
     for (ending, outcome, status, output) in [
-        (Ending::Failed(Cause::ConnectFailed), Unreachable, Some(502), None),
-        (Ending::Failed(Cause::Overloaded), Rejected, Some(503), None),
-        (Ending::Failed(Cause::HeadTimeout), Timeout, Some(504), Some(0)),
-        (Ending::Failed(Cause::ShuttingDown), Shutdown, Some(503), Some(0)),
+        (Ending::Failed(ErrorCode::ConnectFailed), Unreachable, Some(502), None),
+        (Ending::Failed(ErrorCode::Overloaded), Rejected, Some(503), None),
+        (Ending::Failed(ErrorCode::HeadTimeout), Timeout, Some(504), Some(0)),
+        (Ending::Failed(ErrorCode::ShuttingDown), Shutdown, Some(503), Some(0)),
         (Ending::ClientLeft, Abandoned, None, Some(0)),
     ] {
         assert_logged!(Exchange::post(CHAT, STREAM).end(50, ending), {
@@ -85,7 +85,7 @@ fn only_the_first_ending_counts() {
     let mut exchange = Exchange::stream();
     exchange.meter.response_end(
         exchange.waits.moment(ms(40)),
-        Ending::Failed(Cause::BodyBroken),
+        Ending::Failed(ErrorCode::BodyBroken),
         &mut exchange.seen,
     );
     assert_eq!(exchange.progress(900).silence, ms(40));
@@ -183,8 +183,8 @@ fn done_does_not_stand_in_for_another_terminal_event() {
 fn a_request_that_never_arrived_whole_has_no_tokens() {
     for ending in [
         Ending::ClientLeft,
-        Ending::Failed(Cause::ClientTimeout),
-        Ending::Failed(Cause::HeadTimeout),
+        Ending::Failed(ErrorCode::ClientTimeout),
+        Ending::Failed(ErrorCode::HeadTimeout),
     ] {
         assert_logged!(Exchange::post(CHAT, r#"{"prompt":"12345678"#).end(50, ending), {
             "input_tokens": null, "output_tokens": null,
@@ -221,14 +221,14 @@ fn answers_ending_with(reason: &str) -> Vec<(&'static str, Value)> {
 fn a_finish_reason_can_say_that_the_server_gave_up() {
     let gave_up = "abort Cancelled engine_error FAILURE server_interrupted timeout \
         MALFORMED_FUNCTION_CALL insufficient_system_resource";
-    for (reasons, outcome, cause) in [
+    for (reasons, outcome, reason) in [
         (gave_up, UpstreamError, Some("broken_off")),
         ("repetition pause_turn sensitive SAFETY", Completed, None),
     ] {
         for (path, answer) in reasons.split(' ').flat_map(answers_ending_with) {
             for (headers, body) in [(JSON, answer.to_string()), (SSE, sse(answer))] {
                 let record = read(path, "{}", headers, &body);
-                assert_logged!(record, { "outcome": outcome, "error": cause }, body);
+                assert_logged!(record, { "outcome": outcome, "error": reason }, body);
             }
         }
     }
@@ -286,7 +286,7 @@ fn a_whole_answer_that_says_it_is_not_done_is_a_cut() {
 #[test]
 fn only_a_clean_end_shows_that_n_was_ignored() {
     for (ending, outcome) in
-        [(Ending::Clean, Completed), (Ending::Failed(Cause::BodyBroken), Truncated)]
+        [(Ending::Clean, Completed), (Ending::Failed(ErrorCode::BodyBroken), Truncated)]
     {
         let exchange = Exchange::post(CHAT, r#"{"n":2}"#).head(0, 200, SSE);
         assert_eq!(exchange.send(10, token() + &finish(0)).end(20, ending).outcome, outcome);
@@ -318,7 +318,7 @@ const PATHS: &str = "/v1/chat/completions /v1/responses /v1/messages /models/m:g
 
 #[test]
 fn before_any_output_an_errors_code_gives_its_outcome_in_every_api() {
-    for (error, outcome, cause) in [
+    for (error, outcome, reason) in [
         (json!({ "code": 429 }), Rejected, "overload_in_body"),
         (json!({ "code": "503" }), Rejected, "overload_in_body"),
         (json!({ "type": "overloaded_error" }), Rejected, "overload_in_body"),
@@ -342,7 +342,7 @@ fn before_any_output_an_errors_code_gives_its_outcome_in_every_api() {
         for path in PATHS.split(' ') {
             for (headers, body) in [(JSON, error.to_string()), (SSE, sse(error.clone()) + DONE)] {
                 assert_logged!(read(path, "{}", headers, &body), {
-                    "outcome": outcome, "error": cause, "input_tokens": null, "output_tokens": null,
+                    "outcome": outcome, "error": reason, "input_tokens": null, "output_tokens": null,
                 }, format!("{path} {body}"));
             }
         }

@@ -178,11 +178,11 @@ const REQUESTS: &[&str] = &[
 ];
 const ENDINGS: &[Ending] = &[
     Ending::Clean,
-    Ending::Failed(Cause::BodyBroken),
+    Ending::Failed(ErrorCode::BodyBroken),
     Ending::ClientLeft,
-    Ending::Failed(Cause::ClientTimeout),
-    Ending::Failed(Cause::SilenceTimeout),
-    Ending::Failed(Cause::ShuttingDown),
+    Ending::Failed(ErrorCode::ClientTimeout),
+    Ending::Failed(ErrorCode::SilenceTimeout),
+    Ending::Failed(ErrorCode::ShuttingDown),
 ];
 
 proptest! {

@@ -110,7 +110,7 @@ fn each_choice_has_a_running_count_of_its_own() {
     let exchange = Exchange::post(CHAT, r#"{"stream":true,"n":2}"#).head(0, 200, SSE);
     let exchange = exchange.send(100, counted(0, "a", 2)).send(100, counted(1, "a", 3));
     let exchange = exchange.send(300, counted(0, "b", 4)).send(400, counted(1, "b", 6));
-    assert_logged!(exchange.end(400, Ending::Failed(Cause::BodyBroken)), {
+    assert_logged!(exchange.end(400, Ending::Failed(ErrorCode::BodyBroken)), {
         "input_tokens": 5, "output_tokens": 10, "output_tokens_source": "usage", "tpot_seconds": 0.1,
     });
 }
@@ -131,7 +131,7 @@ fn an_estimate_counts_events_unless_they_plainly_hold_several_tokens() {
 #[test]
 fn output_after_the_last_running_count_is_estimated_on_top_of_it() {
     let exchange = Exchange::stream().send(100, counted(0, "a", 7)).tokens(2, 200, 100);
-    assert_logged!(exchange.end(300, Ending::Failed(Cause::BodyBroken)), {
+    assert_logged!(exchange.end(300, Ending::Failed(ErrorCode::BodyBroken)), {
         "output_tokens": 9, "output_tokens_source": "estimate", "input_tokens_source": "usage",
     });
 }
@@ -207,7 +207,7 @@ fn unknown_events_before_the_answer_do_not_end_it() {
 #[test]
 fn one_choices_running_count_does_not_cover_another_choice() {
     let exchange = Exchange::stream().send(100, counted(1, "a", 7)).tokens(2, 200, 100);
-    assert_logged!(exchange.end(300, Ending::Failed(Cause::BodyBroken)), {
+    assert_logged!(exchange.end(300, Ending::Failed(ErrorCode::BodyBroken)), {
         "output_tokens": 9, "output_tokens_source": "estimate",
     });
 }
@@ -378,7 +378,8 @@ fn an_output_too_late_for_the_requests_own_limit_is_a_miss_at_once() {
     let mut late = limited(request).tokens(2, 100, 451);
     assert_eq!(late.progress(551).verdict, Some(SlowTokens));
     // Without a tick in between, it still comes before the failure.
-    let broken = limited(request).tokens(2, 100, 451).end(600, Ending::Failed(Cause::BodyBroken));
+    let broken =
+        limited(request).tokens(2, 100, 451).end(600, Ending::Failed(ErrorCode::BodyBroken));
     assert_eq!(broken.verdict, SlowTokens);
 }
 

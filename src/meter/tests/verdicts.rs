@@ -110,17 +110,17 @@ fn a_client_that_leaves_is_excluded_while_it_is_within_its_objectives() {
 fn the_miss_that_became_certain_first_is_the_verdict() {
     assert_bounds(&[
         ("outage", 500, [Failed, SlowStart], |t| {
-            asking(STREAM, CHATTY).end(t, Ending::Failed(Cause::ClosedBeforeHead))
+            asking(STREAM, CHATTY).end(t, Ending::Failed(ErrorCode::ClosedBeforeHead))
         }),
         ("400", 500, [Excluded, SlowStart], |t| {
             asking(STREAM, CHATTY).head(t, 400, JSON).end(9000, Ending::Clean)
         }),
         ("break", 1050, [Failed, Stalled], |t| {
-            stream(CHATTY).tokens(1, 50, 0).end(t, Ending::Failed(Cause::BodyBroken))
+            stream(CHATTY).tokens(1, 50, 0).end(t, Ending::Failed(ErrorCode::BodyBroken))
         }),
         ("stall or e2e", 200, [Stalled, SlowTotal], |t| {
             let objectives = Objectives { max_gap: Some(ms(500)), ..WITH_E2E };
-            stream(objectives).tokens(1, t, 0).end(5000, Ending::Failed(Cause::BodyBroken))
+            stream(objectives).tokens(1, t, 0).end(5000, Ending::Failed(ErrorCode::BodyBroken))
         }),
         ("slow and late", 500, [SlowTokens, SlowStart], |t| {
             stream(CHATTY).tokens(2, t, 90).complete(600, 2)
@@ -267,7 +267,10 @@ fn a_stream_of_unknown_shapes_misses_only_by_falling_silent() {
     const UNKNOWN: &str = "data: keep-alive\n\n";
     let unrecognised = || stream(CHATTY).send(100, UNKNOWN);
     unrecognised().misses_after(600, SlowStart);
-    assert_eq!(unrecognised().end(900, Ending::Failed(Cause::SilenceTimeout)).verdict, SlowStart);
+    assert_eq!(
+        unrecognised().end(900, Ending::Failed(ErrorCode::SilenceTimeout)).verdict,
+        SlowStart
+    );
     assert_eq!(unrecognised().send(700, UNKNOWN).end(700, Ending::Clean).verdict, SlowStart);
     assert_eq!(unrecognised().send(200, DONE).end(9000, Ending::Clean).verdict, Excluded);
     assert_eq!(unrecognised().wait(Wait::Read, 100, 800).end(900, Ending::Clean).verdict, Excluded);

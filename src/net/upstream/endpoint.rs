@@ -21,10 +21,10 @@ use tokio::task::{JoinHandle, spawn_blocking};
 use tokio_rustls::TlsConnector;
 use tracing::warn;
 
-use super::Failure;
+use super::HeadError;
 use crate::base::pause;
 use crate::config::{Error, Origin, Upstream};
-use crate::meter::record::Cause;
+use crate::meter::record::ErrorCode;
 use crate::net::socket::connect;
 use crate::net::{Stream, tls};
 
@@ -77,12 +77,12 @@ impl Endpoint {
     }
 
     /// Tells the operator of a failure, at most once in ten seconds.
-    pub fn warn_of(&self, Failure { cause, detail }: &Failure) {
+    pub fn warn_of(&self, HeadError { reason, detail }: &HeadError) {
         let mut last = self.last_warning.lock().unwrap_or_else(PoisonError::into_inner);
         if last.is_none_or(|last| last.elapsed() >= WARNING_INTERVAL) {
             *last = Some(Instant::now());
             let Upstream { name, origin, proxy, .. } = &self.config;
-            let word = cause.log_word();
+            let word = reason.log_word();
             let through = proxy.as_ref().map(|it| format!(" through {it}")).unwrap_or_default();
             warn!(
                 "upstream {name:?} at {}{through} gave no answer ({word}): {detail}",
@@ -92,7 +92,7 @@ impl Endpoint {
     }
 
     /// Opens a stream. `protocol` is the one that is offered in the TLS handshake.
-    pub async fn connect(&self, protocol: &[u8]) -> Result<Stream, Failure> {
+    pub async fn connect(&self, protocol: &[u8]) -> Result<Stream, HeadError> {
         if let Some(path) = &self.config.origin.value.unix_path {
             return connect_unix(path).await;
         }
@@ -111,7 +111,7 @@ impl Endpoint {
         let tls = tls.map_err(|error| tls_failure(&error))?;
         if protocol == tls::HTTP2 && tls.get_ref().1.alpn_protocol() != Some(tls::HTTP2) {
             let detail = "it does not offer HTTP/2; set http2 = false";
-            return Err(Failure::new(Cause::TlsFailed, detail));
+            return Err(HeadError::new(ErrorCode::TlsFailed, detail));
         }
         Ok(Stream::Tls(Box::new(tls.into())))
     }
@@ -149,11 +149,11 @@ impl Dialer {
 
     /// Tries the host's addresses in order. Each but the last gets an equal share of `limit`, so
     /// that a dead address does not hide a live one.
-    async fn dial(&self, limit: Duration) -> Result<TcpStream, Failure> {
+    async fn dial(&self, limit: Duration) -> Result<TcpStream, HeadError> {
         let addresses =
-            self.resolve().await.map_err(|error| Failure::new(Cause::DnsFailed, error))?;
+            self.resolve().await.map_err(|error| HeadError::new(ErrorCode::DnsFailed, error))?;
         let Some((&last, others)) = addresses.split_last() else {
-            return Err(Failure::new(Cause::ConnectFailed, "the name has no address"));
+            return Err(HeadError::new(ErrorCode::ConnectFailed, "the name has no address"));
         };
         let share = limit / addresses.len() as u32;
         for &address in others {
@@ -161,7 +161,7 @@ impl Dialer {
                 return Ok(tcp);
             }
         }
-        connect(last).await.map_err(|error| Failure::new(Cause::ConnectFailed, error))
+        connect(last).await.map_err(|error| HeadError::new(ErrorCode::ConnectFailed, error))
     }
 
     async fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
@@ -193,14 +193,14 @@ fn look_up(name: (String, u16)) -> Answer {
 }
 
 /// A full queue refuses at once, where TCP would wait, so it is tried again.
-async fn connect_unix(path: &Path) -> Result<Stream, Failure> {
+async fn connect_unix(path: &Path) -> Result<Stream, HeadError> {
     loop {
         match UnixStream::connect(path).await {
             Ok(stream) => return Ok(Stream::Unix(stream)),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                 tokio::time::sleep(FULL_QUEUE_RETRY).await;
             }
-            Err(error) => return Err(Failure::new(Cause::ConnectFailed, error)),
+            Err(error) => return Err(HeadError::new(ErrorCode::ConnectFailed, error)),
         }
     }
 }
@@ -208,10 +208,10 @@ async fn connect_unix(path: &Path) -> Result<Stream, Failure> {
 /// Sends CONNECT on a connection to the proxy, which from then on leads to `origin`.
 ///
 /// No byte of the tunnel is lost, because a TLS server says nothing before its client has.
-async fn connect_through_proxy(tcp: &mut TcpStream, origin: &Origin) -> Result<(), Failure> {
+async fn connect_through_proxy(tcp: &mut TcpStream, origin: &Origin) -> Result<(), HeadError> {
     let target = format!("{}:{}", origin.authority.host(), origin.port());
     let request = Request::connect(&target).header(HOST, &target).body(Empty::<Bytes>::new());
-    let request = request.map_err(|error| Failure::new(Cause::ConnectFailed, error))?;
+    let request = request.map_err(|error| HeadError::new(ErrorCode::ConnectFailed, error))?;
     let answered = async {
         let mut builder = http1::Builder::new();
         builder.title_case_headers(true).max_buf_size(MAX_PROXY_HEAD);
@@ -227,17 +227,17 @@ async fn connect_through_proxy(tcp: &mut TcpStream, origin: &Origin) -> Result<(
         Ok(response) => format!("the proxy answered CONNECT with {}", response.status()),
         Err(error) => format!("the proxy gave no valid answer to CONNECT: {error}"),
     };
-    Err(Failure::new(Cause::ConnectFailed, detail))
+    Err(HeadError::new(ErrorCode::ConnectFailed, detail))
 }
 
-fn tls_failure(error: &io::Error) -> Failure {
+fn tls_failure(error: &io::Error) -> HeadError {
     let hint = match error.get_ref().and_then(|inner| inner.downcast_ref()) {
         Some(rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer)) => {
             "; if you trust its issuer, name that in ca_file"
         }
         _ => "",
     };
-    Failure::new(Cause::TlsFailed, format!("{error}{hint}"))
+    HeadError::new(ErrorCode::TlsFailed, format!("{error}{hint}"))
 }
 
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);

@@ -20,10 +20,10 @@ use tokio::task::spawn_local;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::http1::Socket;
-use super::{Failure, MAX_RESPONSE_HEAD, PutBack, SendError, Unprocessed, UpstreamBody};
+use super::{HeadError, MAX_RESPONSE_HEAD, PutBack, SendError, Unprocessed, UpstreamBody};
 use crate::base::counter::{CountGuard, Counter};
 use crate::base::pause;
-use crate::meter::record::Cause;
+use crate::meter::record::ErrorCode;
 
 /// A connection that many requests share. Dropping it closes it at once.
 pub(super) struct Http2Connection {
@@ -37,7 +37,10 @@ pub(super) struct Http2Connection {
 
 impl Http2Connection {
     /// Returns once the upstream has said how many streams it allows, so that none is one too many.
-    pub(super) async fn handshake(socket: Socket, ping: Option<Duration>) -> Result<Self, Failure> {
+    pub(super) async fn handshake(
+        socket: Socket,
+        ping: Option<Duration>,
+    ) -> Result<Self, HeadError> {
         let Socket { stream, _counted } = socket;
         let mut builder = Builder::new();
         // The streams' windows bound the memory. The connection's window is far larger than their
@@ -61,7 +64,7 @@ impl Http2Connection {
             Some(result) => {
                 result?;
                 let detail = "it closed the connection before its HTTP/2 settings";
-                return Err(Failure::new(Cause::ClosedBeforeHead, detail));
+                return Err(HeadError::new(ErrorCode::ClosedBeforeHead, detail));
             }
         };
 
@@ -121,7 +124,7 @@ impl Http2Connection {
             }
             Err(_) if self.missed_ping.get() => {
                 let detail = "it answered no ping within http2_ping";
-                Err(SendError::new(Failure::new(Cause::ClosedBeforeHead, detail), None))
+                Err(SendError::new(HeadError::new(ErrorCode::ClosedBeforeHead, detail), None))
             }
             Err(error) => Err(SendError::new(error, None)),
         }
@@ -159,10 +162,10 @@ impl Http2Connection {
 fn receive<B: PutBack>(
     response: Response<RecvStream>,
     mut upload: BodySender<B>,
-) -> Result<Response<UpstreamBody>, Failure> {
+) -> Result<Response<UpstreamBody>, HeadError> {
     let headers = response.headers();
     if size(headers) > MAX_RESPONSE_HEAD {
-        return Err(Failure::new(Cause::InvalidResponse, "message head is too large"));
+        return Err(HeadError::new(ErrorCode::InvalidResponse, "message head is too large"));
     }
     let remaining = if response.body().is_end_stream() {
         Some(0)

@@ -19,10 +19,10 @@ use tokio::sync::{Notify, watch};
 use super::endpoint::{Endpoint, PoolKey};
 use super::http1::{Http1Connection, Socket, Upgraded};
 use super::http2::{Http2Connection, MAX_STREAMS, has_large_head};
-use super::{Failure, PutBack, SendError, UpstreamBody};
+use super::{HeadError, PutBack, SendError, UpstreamBody};
 use crate::base::counter::{CountGuard, SharedCounter, SharedGuard};
 use crate::base::pause;
-use crate::meter::record::Cause;
+use crate::meter::record::ErrorCode;
 use crate::net::{Received, tls};
 
 /// All of a thread's connections, by upstream.
@@ -78,7 +78,7 @@ impl SocketBudget {
     }
 
     /// Counts a new socket, for which idle ones may have to close.
-    async fn take(&self) -> Result<SharedGuard, Failure> {
+    async fn take(&self) -> Result<SharedGuard, HeadError> {
         for _ in 0..SHORTAGE_TRIES {
             if let Some(counted) = self.open.increment_below(self.limit.load(Relaxed)) {
                 return Ok(counted);
@@ -86,7 +86,7 @@ impl SocketBudget {
             self.shortage.notify_waiters();
             pause::sleep(SHORTAGE_RETRY).await;
         }
-        Err(Failure::new(Cause::Overloaded, "no file descriptor is left"))
+        Err(HeadError::new(ErrorCode::Overloaded, "no file descriptor is left"))
     }
 }
 
@@ -136,7 +136,7 @@ impl<B: PutBack> UpstreamPool<B> {
         &self,
         endpoint: &Endpoint,
         kind: ConnectionKind,
-    ) -> Result<PooledConnection<B>, Failure> {
+    ) -> Result<PooledConnection<B>, HeadError> {
         let connecting = async {
             match kind {
                 ConnectionKind::Http1 => {
@@ -152,12 +152,15 @@ impl<B: PutBack> UpstreamPool<B> {
         };
         let limit = endpoint.connect_timeout();
         pause::timeout(limit, connecting).await.unwrap_or_else(|| {
-            Err(Failure::new(Cause::ConnectTimeout, format_args!("no connection within {limit:?}")))
+            Err(HeadError::new(
+                ErrorCode::ConnectTimeout,
+                format_args!("no connection within {limit:?}"),
+            ))
         })
     }
 
     /// Waits for an HTTP/2 connection that is being made and will have room, or else makes one.
-    async fn connect_shared(&self, endpoint: &Endpoint) -> Result<PooledConnection<B>, Failure> {
+    async fn connect_shared(&self, endpoint: &Endpoint) -> Result<PooledConnection<B>, HeadError> {
         let connections = &self.0;
         while let Some(mut handshake) = connections.handshake_with_room() {
             _ = handshake.changed().await;
@@ -173,12 +176,12 @@ impl<B: PutBack> UpstreamPool<B> {
         Ok(self.share(connection, Instant::now()))
     }
 
-    async fn connect_http2(&self, endpoint: &Endpoint) -> Result<Rc<Http2Connection>, Failure> {
+    async fn connect_http2(&self, endpoint: &Endpoint) -> Result<Rc<Http2Connection>, HeadError> {
         let socket = self.open(endpoint, tls::HTTP2).await?;
         Ok(Rc::new(Http2Connection::handshake(socket, endpoint.config.http2_ping).await?))
     }
 
-    async fn open(&self, endpoint: &Endpoint, protocol: &[u8]) -> Result<Socket, Failure> {
+    async fn open(&self, endpoint: &Endpoint, protocol: &[u8]) -> Result<Socket, HeadError> {
         let _counted = self.0.budget.take().await?;
         Ok(Socket { stream: endpoint.connect(protocol).await?, _counted })
     }

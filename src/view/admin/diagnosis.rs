@@ -10,7 +10,7 @@ use serde::Serialize;
 use crate::analysis::diagnosis::{Incident, Request, Watch};
 use crate::analysis::row::{NameIds, Profile};
 use crate::config::Config;
-use crate::export::Ended;
+use crate::export::Brief;
 use crate::export::metrics::{IncidentLabels, Metrics};
 use crate::meter::record::{Phase, Seconds, Verdict};
 use crate::meter::slo::Class;
@@ -58,9 +58,9 @@ impl Diagnoser {
         Self { origin, upstreams: BTreeMap::new() }
     }
 
-    pub fn add(&mut self, ended: Vec<Ended>, now: Instant) {
+    pub fn add(&mut self, ended: Vec<Brief>, now: Instant) {
         let default = Arc::from(Class::DEFAULT_NAME);
-        for Ended { sender, arrival, request, refusal, is_estimated } in ended {
+        for Brief { sender, arrival, request, refusal, is_estimated } in ended {
             let arrival = self.seconds(arrival);
             let upstream = self.upstreams.entry(sender.upstream.clone()).or_default();
             let class = sender.class.as_ref().unwrap_or(&default);

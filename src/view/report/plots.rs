@@ -76,8 +76,18 @@ fn latencies(group: &PlotGroup<'_, Point>, upstream: &UpstreamReport) -> [Option
         SeriesSpec::new("p99", Colour::Main, |point| point.tpot_seconds.p99.map(f64::from)),
     ];
     [
-        group.plot(quantity_name(Quantity::Ttft), AxisUnit::Seconds, &ttft, objectives.ttft.map(line)),
-        group.plot(quantity_name(Quantity::Tpot), AxisUnit::Seconds, &tpot, objectives.tpot.map(line)),
+        group.plot(
+            quantity_name(Quantity::Ttft),
+            AxisUnit::Seconds,
+            &ttft,
+            objectives.ttft.map(line),
+        ),
+        group.plot(
+            quantity_name(Quantity::Tpot),
+            AxisUnit::Seconds,
+            &tpot,
+            objectives.tpot.map(line),
+        ),
     ]
 }
 

@@ -5,7 +5,7 @@ use super::{Fault, Outcome};
 /// The reason why a request did not complete.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(test, derive(strum::EnumIter))]
-pub enum Cause {
+pub enum ErrorCode {
     /// The request's head cannot be passed on, as with CONNECT.
     BadRequest,
     /// The framing of the request's body is invalid.
@@ -58,10 +58,10 @@ pub enum Party {
     Proxy,
 }
 
-impl Cause {
+impl ErrorCode {
     /// The party at fault.
     pub fn party(self) -> Party {
-        use Cause::*;
+        use ErrorCode::*;
         match self {
             BadRequest | UploadBroken | ClientTimeout | InvalidRequestInBody => Party::Client,
             HttpStatus(_) if self.outcome() == Some(Outcome::ClientError) => Party::Client,
@@ -74,7 +74,7 @@ impl Cause {
 
     /// The outcome of an unfinished request. `None` means that it counts as the client leaving.
     pub fn outcome(self) -> Option<Outcome> {
-        use Cause::*;
+        use ErrorCode::*;
         match self {
             ClientTimeout => None,
             BadRequest | UploadBroken | InvalidRequestInBody => Some(Outcome::ClientError),
@@ -161,13 +161,13 @@ mod tests {
             }
         }
         // A request with no upstream is never logged.
-        let logged = Cause::iter().filter(|&cause| cause != Cause::NoUpstream);
-        let mut causes: Vec<_> = logged
-            .chain([Cause::HttpStatus(404), Cause::HttpStatus(500)])
-            .map(|cause| format!("{:?} `{}`", cause.party(), cause.log_word()))
+        let logged = ErrorCode::iter().filter(|&reason| reason != ErrorCode::NoUpstream);
+        let mut reasons: Vec<_> = logged
+            .chain([ErrorCode::HttpStatus(404), ErrorCode::HttpStatus(500)])
+            .map(|reason| format!("{:?} `{}`", reason.party(), reason.log_word()))
             .collect();
         documented.sort();
-        causes.sort();
-        assert_eq!(documented, causes);
+        reasons.sort();
+        assert_eq!(documented, reasons);
     }
 }

@@ -81,7 +81,7 @@ impl Cause {
 
 /// A cause, with the figures that show it.
 #[derive(Debug)]
-pub enum Finding {
+pub enum Evidence {
     Down(Change),
     Errors(Change),
     ClientErrors(Change),
@@ -144,7 +144,7 @@ pub enum Baseline {
     OtherReplicas,
 }
 
-/// What an explanation says beside its finding.
+/// What an explanation says beside its evidence.
 pub struct Context<'a> {
     pub culprit: Option<&'a Culprit>,
     pub missed: Change,
@@ -153,7 +153,7 @@ pub struct Context<'a> {
     pub versions: Option<[&'a str; 2]>,
 }
 
-impl Finding {
+impl Evidence {
     pub fn cause(&self) -> Cause {
         match self {
             Self::Down(_) => Cause::Down,
