@@ -27,7 +27,7 @@ pub(super) struct Choices {
     is_counted_in_header: bool,
     first_output: Option<Duration>,
     total: Amount,
-    reasoning_bytes: u64,
+    shown_reasoning: Amount,
     has_media: bool,
     called_tool: bool,
     /// The unseen work of which the server told by the first output.
@@ -115,7 +115,9 @@ impl Choices {
         }
         self.first_output.get_or_insert(at);
         self.total = self.total + amount;
-        self.reasoning_bytes += delta.reasoning.bytes();
+        if delta.reasoning.bytes() > 0 {
+            self.shown_reasoning = self.shown_reasoning + amount;
+        }
         self.has_media |= delta.media;
         self.called_tool |= delta.has_tool_call();
         choice.add_output(at, delta, first_tokens)
@@ -318,6 +320,12 @@ impl Choices {
         }
         let hidden = match (counted, output.source) {
             (None, TokenSource::Usage) => self.hidden_tokens(output.tokens),
+            // The running counts left out thinking that only the last count has.
+            (Some(counted), TokenSource::Usage)
+                if self.shown_reasoning.events == 0 && self.reasoning() > Some(counted) =>
+            {
+                Hidden::Anywhere
+            }
             _ => Hidden::AtStart(0),
         };
         let spent =
@@ -353,15 +361,18 @@ impl Choices {
 
     /// Which of the server's count of `tokens` the stream did not show.
     fn hidden_tokens(&self, tokens: u64) -> Hidden {
-        let shows_reasoning = self.reasoning_bytes > 0;
+        let shows_reasoning = self.shown_reasoning.events > 0;
+        let text = self.shown_reasoning.text;
         let has_thought = self.unseen_at_start.is_some() || self.has_unseen_later;
         let guess = self.total.best_guess();
         // Servers strip the end token, and the markers around reasoning and calls.
         let markers = if self.called_tool { 48 } else { 16 };
+        let shown = self.shown_reasoning.best_guess() + u64::from(text.non_ascii);
+        let most_shown = text.bytes.min(shown * 3 / 2 + 16);
         let reasoning = self.reasoning().filter(|_| !self.opens_with_compaction());
         match reasoning {
             // What was streamed is only a summary, which may have come at any point.
-            Some(count) if shows_reasoning && count > self.reasoning_bytes => Hidden::Anywhere,
+            Some(count) if shows_reasoning && count > most_shown => Hidden::Anywhere,
             Some(1..) if shows_reasoning => Hidden::AtStart(0),
             Some(1..) if self.has_unseen_later => Hidden::Anywhere,
             Some(count @ 1..) => Hidden::AtStart(count),
@@ -568,8 +579,10 @@ impl Amount {
 
     /// Adds an estimate of this output to the `reported` count.
     fn added_to(self, reported: Option<u64>, streamed: bool) -> Count {
-        // Most servers send an event for each token, and few tokens have more than 8 bytes.
-        let has_short_events = streamed && self.text.bytes <= 8 * self.events + 16;
+        // Most servers send an event for each token, and few tokens have more than 8 letters. Those of
+        // most other alphabets take two bytes.
+        let letters = self.text.bytes.saturating_sub(self.text.non_ascii.into());
+        let has_short_events = streamed && letters <= 8 * self.events + 16;
         let estimate = match (has_short_events, streamed) {
             (true, _) => self.fewest_tokens(),
             (false, true) => self.best_guess(),

@@ -125,7 +125,7 @@ pub enum Action {
 }
 
 impl Lifecycle {
-    pub fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self { state: State::Admitted, upload: Upload::Reading, was_sent: false, refusals: 0 }
     }
 

@@ -92,7 +92,7 @@ impl Silence {
             || open.iter().enumerate().filter(|&(place, it)| place < 3 || it.arrival < start + 1.0);
         let first = || first().map(|(_, request)| *request);
         let prefill =
-            first().filter(|it| !has_begun(&&it)).map(|it| usual.prefill(it)).fold(0.0, f64::max);
+            first().filter(|it| !has_begun(&it)).map(|it| usual.prefill(it)).fold(0.0, f64::max);
         if seconds < MIN_SILENCE.max(4.0 * prefill).max(4.0 * usual.wait) {
             return None;
         }

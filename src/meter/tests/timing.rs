@@ -309,6 +309,33 @@ fn a_summary_of_reasoning_leaves_the_start_unknown() {
     }
 }
 
+#[test]
+fn thinking_beyond_what_was_shown_or_counted_on_the_way_leaves_no_tpot() {
+    let end = |reasoning: u64, shown: u64| {
+        let details = json!({ "reasoning_tokens": reasoning });
+        let usage =
+            json!({ "completion_tokens": reasoning + shown, "completion_tokens_details": details });
+        finish(0) + &sse(json!({ "choices": [], "usage": usage }))
+    };
+    for (reasoning, tpot) in [(12, json!(0.15)), (64, Value::Null)] {
+        let thought = delta(0, json!({ "reasoning": " think" }));
+        let exchange = (0..12).fold(Exchange::stream(), |it, i| it.send(i * 150, &thought));
+        let record =
+            exchange.tokens(6, 1800, 150).send(2550, end(reasoning, 6)).end(2550, Ending::Clean);
+        assert_logged!(record, { "tpot_seconds": tpot }, reasoning);
+    }
+    let choices = json!([{ "index": 0, "delta": { "content": "a" } }]);
+    let first = sse(json!({ "choices": choices, "usage": { "completion_tokens": 1 } }));
+    let exchange = Exchange::stream().send(0, first).tokens(5, 200, 200);
+    assert_logged!(exchange.send(1000, end(500, 6)).end(1000, Ending::Clean), { "tpot_seconds": null });
+}
+
+#[test]
+fn a_word_in_another_alphabet_is_not_estimated_by_its_letters() {
+    let exchange = (0..10).fold(Exchange::stream(), |it, i| it.send(i * 50, said(" слово")));
+    assert_logged!(exchange.send(450, finish(0)).end(450, Ending::Clean), { "output_tokens": 13 });
+}
+
 fn said(text: &str) -> String {
     delta(0, json!({ "content": text }))
 }
