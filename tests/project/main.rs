@@ -46,7 +46,7 @@ fn every_flag_and_variable_is_documented() {
     for (command, pages) in [
         ("", &["configuration"][..]),
         ("check", &["configuration"]),
-        ("report", &["capacity", "logs"]),
+        ("report", &["capacity", "logs", "configuration"]),
         ("compare", &["compare", "logs"]),
         ("budget", &["budget", "logs"]),
     ] {
