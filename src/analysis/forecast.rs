@@ -30,7 +30,7 @@ use crate::base::text;
 pub use linear::LinearFit;
 pub use model::{ReplicaLimits, WorkModel};
 pub use request::{Goal, Request, WhatIf, is_probe};
-pub use sample::{Sample, Stream};
+pub use sample::Sample;
 
 /// Forecasts from the newest of a replica's requests, which may be in any order. `goals` must have
 /// an entry for the class of each.

@@ -25,7 +25,7 @@ fn load(bytes: &[u8], flags: &Flags) -> Result<Config, String> {
 }
 
 fn objectives(config: &Config, class: &str) -> Objectives {
-    config.classes.named(class).unwrap().objectives
+    config.classes.iter().find(|it| &*it.name == class).unwrap().objectives
 }
 
 fn ms(milliseconds: u64) -> Option<Duration> {
@@ -490,7 +490,13 @@ fn flags_win_over_the_file() {
     assert_eq!(config.request_log.unwrap().value, LogTarget::Stdout);
 
     flags.slo = SloFlags { slo_preset: Some(Preset::Offline), ..SloFlags::default() };
-    let default = read(&file, &flags).unwrap().classes.named("default").unwrap().clone();
+    let default = read(&file, &flags)
+        .unwrap()
+        .classes
+        .iter()
+        .find(|it| &*it.name == "default")
+        .unwrap()
+        .clone();
     assert_eq!((default.objectives, default.target), (Objectives::default(), 0.9));
 }
 

@@ -118,10 +118,6 @@ impl Classes {
         &self.default
     }
 
-    pub fn named(&self, name: &str) -> Option<&Arc<Class>> {
-        self.iter().find(|class| &*class.name == name)
-    }
-
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Class>> {
         self.listed.iter().chain([&self.default])
     }
@@ -280,7 +276,5 @@ mod tests {
         ] {
             assert_eq!(&*classes.select(&request).name, expected);
         }
-        assert_eq!(classes.named("default").map(|class| &*class.name), Some("default"));
-        assert!(classes.named("none").is_none());
     }
 }

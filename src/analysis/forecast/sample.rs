@@ -179,8 +179,6 @@ pub struct Stream {
     pub batch: Batch,
     /// The prompt tokens of others that were prefilled during its span, for each of its steps.
     pub prompts: f64,
-    /// The same for their pairs.
-    pub pairs: f64,
     /// The mean of [`Step::amounts`] over its steps.
     pub(super) amounts: [f32; AMOUNTS],
 }
@@ -228,7 +226,6 @@ struct Totals {
     decoding: [f64; AMOUNTS],
     /// What prompts added to their steps.
     prompts: f64,
-    pairs: f64,
     prefilling: [f64; AMOUNTS],
 }
 
@@ -243,7 +240,6 @@ impl Totals {
 
     fn add_prefill(&mut self, step: Step) {
         self.prompts += step.prompts;
-        self.pairs += step.pairs;
         let (with, without) = (step.amounts(), Step::from(step.batch).amounts());
         self.prefilling = array::from_fn(|i| self.prefilling[i] + with[i] - without[i]);
     }
@@ -262,7 +258,6 @@ impl Totals {
                 tokens: (self.batch.tokens - start.batch.tokens) / seconds,
             },
             prompts: (self.prompts - start.prompts) / steps,
-            pairs: (self.pairs - start.pairs) / steps,
             amounts: array::from_fn(|i| amount(i) as f32),
         }
     }

@@ -204,7 +204,6 @@ fn a_sample_knows_what_ran_beside_each_stream() {
             (8, 0.25, [1.0, 1.0, 104.5, 100.0 / 8.0]),
         ]
     );
-    assert_eq!(sample.streams[1].pairs, 160.0 * 120.0 / 8.0);
     assert_eq!(Sample::untrimmed(&requests).unwrap().streams.len(), 6);
     assert_eq!(sample.peak, Batch { sequences: 2.0, tokens: 313.0 - 0.9 * 40.0 });
     assert_eq!([2, 3].map(|index| sample.prompts_ahead(index)), [0.0, 100.0]);
