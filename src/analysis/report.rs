@@ -375,6 +375,7 @@ pub struct ForecastReport {
     pub figures: Forecast,
     /// What to do about `unknown`, or else what gives way first.
     pub explanation: &'static str,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub what_if: Vec<String>,
 }
 
