@@ -499,6 +499,11 @@ mod tests {
             if let Some(found) = scanned(&mut scanner, &changed) {
                 prop_assert_eq!(Some(found.clone()), serde_json::from_str(&changed).ok());
                 let is_same = fingerprint(&found, &mut digest) == fingerprint(&before, &mut digest);
+                // A label without a value is as good as none.
+                let [found, before] = [found, before].map(|mut record| {
+                    record.labels.iter_mut().for_each(|it| it.retain(|_, value| value.is_some()));
+                    record
+                });
                 prop_assert_eq!(is_same, found == before);
             }
         }
