@@ -47,7 +47,7 @@ fn every_flag_and_variable_is_documented() {
         ("", &["configuration"][..]),
         ("check", &["configuration"]),
         ("report", &["capacity", "logs", "configuration"]),
-        ("compare", &["compare", "logs"]),
+        ("compare", &["compare", "logs", "configuration"]),
         ("budget", &["budget", "logs"]),
     ] {
         let text: String = pages.iter().map(|page| read(format!("docs/{page}.md"))).collect();
