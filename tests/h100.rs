@@ -1,5 +1,5 @@
 //! The forecast from light traffic on a real GPU, against what the same server then held.
-//! `docs/forecast.md` describes the two runs, and has the figures that `--nocapture` prints.
+//! `docs/evidence.md` describes the two runs, and has the figures that `--nocapture` prints.
 
 use std::io::Write;
 use std::process::{Command, Stdio};

@@ -55,6 +55,6 @@ def kustomize(folder):
 
 
 def example(heading):
-    """The first YAML below this heading of docs/kubernetes.md."""
-    section = (ROOT / "docs/kubernetes.md").read_text().split(f"# {heading}\n")[1]
+    """The first YAML below this heading of docs/deploy.md."""
+    section = (ROOT / "docs/deploy.md").read_text().split(f"# {heading}\n")[1]
     return yaml.safe_load(section.split("```yaml\n")[1].split("```")[0])

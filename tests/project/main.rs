@@ -46,9 +46,9 @@ fn every_flag_and_variable_is_documented() {
     for (command, pages) in [
         ("", &["configuration"][..]),
         ("check", &["configuration"]),
-        ("report", &["capacity", "logs", "configuration"]),
-        ("compare", &["compare", "logs", "configuration"]),
-        ("budget", &["budget", "logs"]),
+        ("report", &["reports", "configuration"]),
+        ("compare", &["analysis", "reports", "configuration"]),
+        ("budget", &["reports"]),
     ] {
         let text: String = pages.iter().map(|page| read(format!("docs/{page}.md"))).collect();
         let is_objective =

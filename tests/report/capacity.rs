@@ -72,8 +72,8 @@ fn assert_error_is_as_documented(server: &Server) {
     let [lowest, median, highest] = [0, 20, 40].map(|rank| 100.0 * errors[rank]);
     let decimals = if truth < 10.0 { 2 } else { 1 };
     let row = format!("| {truth:.decimals$}/s | {lowest:+.0}% | {median:+.0}% | {highest:+.0}% |");
-    let page = include_str!("../../docs/capacity.md").replace('−', "-");
-    assert!(page.contains(&row), "docs/capacity.md should have {row}");
+    let page = include_str!("../../docs/evidence.md").replace('−', "-");
+    assert!(page.contains(&row), "docs/evidence.md should have {row}");
 }
 
 #[test]

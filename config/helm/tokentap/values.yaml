@@ -1,4 +1,4 @@
-# docs/kubernetes.md has examples.
+# docs/deploy.md has examples.
 
 image:
   # Required. No image is published, so build one from the Dockerfile and push it.
