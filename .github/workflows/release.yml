@@ -52,7 +52,7 @@ jobs:
           name=tokentap-${GITHUB_REF_NAME#v}-$ARCH-linux
           docker build --tag "$image" \
             --label "org.opencontainers.image.source=$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" .
-          docker run --rm "$image" --version
+          docker run --rm --read-only --cap-drop ALL "$image" demo --seconds 3
           mkdir "$name"
           container=$(docker create "$image")
           docker cp "$container:/usr/local/bin/tokentap" "$name"

@@ -14,13 +14,13 @@ def models() -> Path:
     return Path(os.environ["TOKENTAP_TEST_MODELS"])
 
 
-def start_llama(servers: Servers, model: str = CHAT, slots: int = 2) -> str:
+def start_llama(servers: Servers, model: str = CHAT, slots: int = 2, port: int = 0) -> str:
     """Returns its URL once it can answer. Its process is named after the model."""
     chat = f"--ctx-size {CONTEXT * slots} --parallel {slots} --cache-ram 0 --metrics"
     servers.start(
         model,
         *("env", "OMP_NUM_THREADS=1", "MKL_NUM_THREADS=1", "llama-server", "--threads", "1"),
-        *("--host", "127.0.0.1", "--port", "0", "--offline", "--no-webui"),
+        *("--host", "127.0.0.1", "--port", str(port), "--offline", "--no-webui"),
         *("--model", models() / f"{model}.gguf", "--alias", model),
         *(chat.split() if model == CHAT else ["--embeddings"]),
     )
