@@ -10,10 +10,23 @@ permissions:
   contents: read
 
 jobs:
+  # `.ci/run --help` says what each step checks.
   check:
-    # This image comes with Chromium.
+    name: ${{ matrix.step }}
+    strategy:
+      fail-fast: false
+      matrix:
+        step: [fast, linters, soak, system, release, image, sql, engines, monitoring]
+        include:
+          - {step: system, packages: prometheus}
+          - {step: image, packages: catatonit}
+          - {step: engines, packages: prometheus}
+          - {step: monitoring, packages: prometheus prometheus-alertmanager}
+    # This image comes with Chromium, podman and runc.
     runs-on: ubuntu-24.04
-    timeout-minutes: 40
+    timeout-minutes: 30
+    env:
+      CARGO_INCREMENTAL: 0
     steps:
       - uses: actions/checkout@v4
         with:
@@ -30,8 +43,9 @@ jobs:
           rustup toolchain install "$version" --profile minimal --component clippy,rustfmt
           rustup default "$version"
       # The scripts install Debian packages themselves only as root.
-      - name: Install the servers that come as packages
+      - name: Install the programs that come as packages
+        if: matrix.packages
         run: |
           sudo apt-get update
-          sudo apt-get install -y --no-install-recommends prometheus prometheus-alertmanager
-      - run: .ci/run
+          sudo apt-get install -y --no-install-recommends ${{ matrix.packages }}
+      - run: .ci/run ${{ matrix.step }}
