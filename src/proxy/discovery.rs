@@ -236,8 +236,8 @@ impl Inquiry {
         let shared = self.shared.clone();
         let load = move || {
             let mut cache = shared.tokenizers.lock().unwrap_or_else(PoisonError::into_inner);
-            cache.limit_named(memory::largest_tokenizer());
-            cache.load_named(&name.source, name.revision.as_deref(), name.uses_its_template)
+            let TokenizerName { source, revision, uses_its_template } = name;
+            cache.load_named(&source, revision.as_deref(), uses_its_template, memory::room())
         };
         match spawn_blocking(|| queue::in_background(load)).await {
             Ok(Ok(tokenizer)) => Ok(tokenizer),

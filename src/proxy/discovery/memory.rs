@@ -8,11 +8,11 @@ use std::path::Path;
 
 use crate::export::metrics::resident_bytes;
 
-/// The largest `tokenizer.json` that can safely be loaded now.
-pub(super) fn largest_tokenizer() -> u64 {
+/// The bytes by which the process may still grow.
+pub(super) fn room() -> u64 {
     let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let Some(limit) = limit(&groups, Path::new("/sys/fs/cgroup")) else { return u64::MAX };
-    limit.saturating_sub(resident_bytes().unwrap_or_default() as u64) / PEAK_PER_BYTE
+    limit.saturating_sub(resident_bytes().unwrap_or_default() as u64)
 }
 
 /// The lowest limit of the process's group and of those above it, in either version of cgroups.
@@ -28,9 +28,6 @@ fn limit(groups: &str, mount: &Path) -> Option<u64> {
     });
     files.filter_map(|file| fs::read_to_string(file).ok()?.trim().parse().ok()).min()
 }
-
-/// Loading peaks at about this many times the file's size.
-const PEAK_PER_BYTE: u64 = 12;
 
 #[cfg(test)]
 mod tests {

@@ -19,7 +19,6 @@ pub struct TokenizerCache {
     by_hash: HashMap<u64, Weak<Tokenizer>>,
     /// What came of the files that servers have named, by their stamp. `None` marks unusable ones.
     by_stamp: HashMap<u64, Option<Weak<Tokenizer>>>,
-    max_named_bytes: Option<u64>,
 }
 
 impl TokenizerCache {
@@ -29,21 +28,17 @@ impl TokenizerCache {
     /// in the local Hugging Face cache. The error is one line that names the file and the fix.
     pub fn load(&mut self, source: &str, base: &Path) -> Result<Arc<Tokenizer>, String> {
         let path = locate(source, base, &variable)?;
-        self.find_or_load(&path, true).map_err(|error| error.to_string())
-    }
-
-    /// Limits the size of the `tokenizer.json` that [`Self::load_named`] reads.
-    pub fn limit_named(&mut self, max_bytes: u64) {
-        self.max_named_bytes = Some(max_bytes);
+        self.find_or_load(&path, true, u64::MAX).map_err(|error| error.to_string())
     }
 
     /// Loads the tokenizer that a server names, by an absolute path or by a model's id. Files that
-    /// have not changed are not read again, so it can be called often.
+    /// have not changed are not read again, so it can be called often. Loading may take `room` bytes.
     pub fn load_named(
         &mut self,
         name: &str,
         revision: Option<&str>,
         with_template: bool,
+        room: u64,
     ) -> Result<Arc<Tokenizer>, LoadError> {
         let path = locate_named(name, revision, &variable)
             .ok_or_else(|| LoadError::NotFound(format!("{name} is not on this host")))?;
@@ -53,11 +48,7 @@ impl TokenizerCache {
             Some(Some(known)) if let Some(tokenizer) = known.upgrade() => return Ok(tokenizer),
             _ => {}
         }
-        let bytes = fs::metadata(&path).map_or(0, |file| file.len());
-        if self.max_named_bytes.is_some_and(|max| bytes > max) {
-            return Err(LoadError::TooLarge);
-        }
-        let loaded = self.find_or_load(&path, with_template);
+        let loaded = self.find_or_load(&path, with_template, room);
         if let Ok(_) | Err(LoadError::Unusable(_)) = loaded {
             if self.by_stamp.len() == MAX_STAMPS {
                 self.by_stamp.clear();
@@ -71,12 +62,19 @@ impl TokenizerCache {
         &mut self,
         path: &Path,
         with_template: bool,
+        room: u64,
     ) -> Result<Arc<Tokenizer>, LoadError> {
         self.by_hash.retain(|_, tokenizer| tokenizer.strong_count() > 0);
+        if fs::metadata(path).is_ok_and(|file| file.len() > room / 2) {
+            return Err(LoadError::TooLarge);
+        }
         let files = Files::read(path)?;
         let hash = self.by_hash.hasher().hash_one((&files, with_template));
         if let Some(tokenizer) = self.by_hash.get(&hash).and_then(Weak::upgrade) {
             return Ok(tokenizer);
+        }
+        if peak_memory(&files.tokenizer.text) > room {
+            return Err(LoadError::TooLarge);
         }
         let tokenizer = Tokenizer::new(files, with_template).map(Arc::new);
         // Loading a tokenizer needs ten times the memory that it keeps afterwards.
@@ -88,6 +86,16 @@ impl TokenizerCache {
 }
 
 const MAX_STAMPS: usize = 1024;
+
+/// The most memory that loading this `tokenizer.json` takes.
+///
+/// It follows the number of strings, since indentation can triple a file's size. Published
+/// tokenizers took up to 340 bytes for each, and Unigram ones, which have an `unk_id`, up to 1,280.
+fn peak_memory(json: &str) -> u64 {
+    let strings = memchr::memchr_iter(b'"', json.as_bytes()).count() / 2;
+    let bytes_each = if json.contains("\"unk_id\"") { 1500 } else { 400 };
+    (2 * json.len() + strings * bytes_each) as u64
+}
 
 fn variable(name: &str) -> Option<PathBuf> {
     env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
@@ -427,6 +435,20 @@ mod tests {
             ("./org/name", None, None),
         ] {
             assert_eq!(locate_named(name, revision, &home), expected, "{name} {revision:?}");
+        }
+    }
+
+    #[test]
+    fn a_named_tokenizer_needs_room_for_its_strings_and_a_unigram_one_more() {
+        let folder = tempfile::tempdir().unwrap();
+        for (key, room, is_refused) in
+            [("a", 300_000, true), ("a", 500_000, false), ("unk_id", 1_300_000, true)]
+        {
+            let json = format!(r#"{{"{key}":[{}0]}}"#, r#""t","#.repeat(1000));
+            fs::write(folder.path().join("tokenizer.json"), json).unwrap();
+            let name = folder.path().to_str().unwrap();
+            let loaded = TokenizerCache::default().load_named(name, None, true, room);
+            assert_eq!(matches!(loaded, Err(LoadError::TooLarge)), is_refused, "{key} {room}");
         }
     }
 
