@@ -155,7 +155,10 @@ impl Config {
         let own = [listen, admin_listen];
 
         let warnings = &mut Vec::new();
-        let upstreams = Upstream::read_all(file.upstream, flags, own, document, warnings)?;
+        let instance = flags.instance.clone().or(file.instance);
+        let instance = instance.map_or_else(|| default_instance(listen), |Name(name)| name.into());
+        let mut upstreams =
+            Upstream::read_all(file.upstream, flags, own, &instance, document, warnings)?;
         if upstreams.is_empty() {
             let problem = "there is no upstream; give --upstream http://127.0.0.1:8000, \
                            or an [[upstream]] table in the file that --config names";
@@ -181,19 +184,22 @@ impl Config {
             }
             (None, None) => None,
         };
-        let instance = flags.instance.clone().or(file.instance);
         let tokenizer = flags.tokenizer.as_deref();
+        let tokenizers = TokenizerConfig::read_all(file.tokenizer, tokenizer, document, warnings);
+        for upstream in &mut upstreams {
+            upstream.has_tokenizer = tokenizers.iter().any(|entry| entry.model.is_none());
+        }
         Ok(Self {
             listen,
             admin_listen,
             request_log,
-            instance: instance.map_or_else(|| default_instance(listen), |Name(name)| name.into()),
+            instance,
             threads: flags.threads.map(usize::from).or(file.threads.map(Into::into)).unwrap_or(1),
             reuse_port: file.reuse_port,
             upstreams,
             routes: RouteConfig::read_all(file.route, document, warnings),
             classes,
-            tokenizers: TokenizerConfig::read_all(file.tokenizer, tokenizer, document, warnings),
+            tokenizers,
             windows: file.windows,
             labels,
             buckets: file.buckets,

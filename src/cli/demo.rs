@@ -51,11 +51,7 @@ pub struct DemoArgs {
 }
 
 pub fn run(args: DemoArgs) -> Result<(), String> {
-    let runtime = run::runtime()?;
-    let result = runtime.block_on(demonstrate(args));
-    // Do not wait for a write that is blocked because its reader has stopped.
-    runtime.shutdown_background();
-    result
+    run::block_on(demonstrate(args))?
 }
 
 async fn demonstrate(args: DemoArgs) -> Result<(), String> {

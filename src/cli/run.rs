@@ -66,7 +66,7 @@ pub(super) fn run(args: RunArgs, log_level: LevelFilter) -> Result<(), Error> {
     })?
 }
 
-/// Does not wait for blocking work that is left, such as the loading of a tokenizer.
+/// Does not wait for blocking work that is left, such as a tokenizer's load or a stuck write.
 pub(super) fn block_on<T>(work: impl Future<Output = T>) -> Result<T, Error> {
     let runtime = runtime()?;
     let result = runtime.block_on(work);

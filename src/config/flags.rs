@@ -59,7 +59,7 @@ pub struct Flags {
 impl Flags {
     /// Parses `--upstream`. If clap did so, its error would print any password in the URL.
     pub(super) fn origin(&self) -> Result<Option<Origin>, Error> {
-        let origin = self.upstream.as_deref().map(Origin::parse).transpose();
+        let origin = self.upstream.as_deref().map(str::parse::<Origin>).transpose();
         origin.map_err(|problem| Location::flag("--upstream").error(problem))
     }
 }

@@ -3,13 +3,12 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
-use std::marker::PhantomData;
 use std::str::FromStr;
 use std::sync::Arc;
 
 use hyper::header::HeaderName;
 use serde::Deserialize;
-use serde::de::value::{MapAccessDeserializer, MapDeserializer};
+use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, Deserializer, MapAccess, Visitor};
 use toml::Spanned;
 use wildmatch::WildMatch;
@@ -36,8 +35,8 @@ pub struct LabelConfig {
 pub(super) struct LabelsTable {
     max_models: Option<Count<0, 100_000>>,
     max_header_sets: Option<Count<0, 1_000_000>>,
-    headers: BTreeMap<Spanned<String>, Entry<HeaderTable>>,
-    fields: BTreeMap<Spanned<String>, Entry<FieldTable>>,
+    headers: BTreeMap<Spanned<String>, Entry<false>>,
+    fields: BTreeMap<Spanned<String>, Entry<true>>,
     models: Option<List<Pattern>>,
 }
 
@@ -47,10 +46,10 @@ impl LabelConfig {
         document: &Document<'_>,
         warnings: &mut Vec<Error>,
     ) -> Result<Self, Error> {
-        let headers = table.headers.into_iter().map(|(name, Entry(it))| (name, it.into()));
-        let fields = table.fields.into_iter().map(|(name, Entry(it))| (name, it.into()));
+        let headers = table.headers.into_iter().map(|(name, Entry(it))| (name, it, false));
+        let fields = table.fields.into_iter().map(|(name, Entry(it))| (name, it, true));
         let mut custom: Vec<Label> = Vec::new();
-        for (name, stated) in headers.chain(fields) {
+        for (name, table, is_field) in headers.chain(fields) {
             let name = document.located(name);
             if custom.iter().any(|label| *label.name == name.value) {
                 let problem = "a label in `headers` has this name too; choose another name";
@@ -61,7 +60,7 @@ impl LabelConfig {
                     format!("keep at most {MAX_LABELS} labels, from headers and fields together");
                 return Err(name.location.error(problem));
             }
-            custom.push(Label::read(name, stated, warnings)?);
+            custom.push(Label::read(name, table, is_field, warnings)?);
         }
         custom.sort_by(|one, other| one.name.cmp(&other.name));
         let models = table.models.map(|models| Patterns::from(models).0);
@@ -115,10 +114,26 @@ pub struct Label {
 impl Label {
     fn read(
         Located { value: name, location }: Located<String>,
-        Stated { source, hash, plain, names }: Stated,
+        LabelTable { header, claim, field, hash, plain, names }: LabelTable,
+        is_field: bool,
         warnings: &mut Vec<Error>,
     ) -> Result<Self, Error> {
         values::label_name(&name, OWN_LABELS).map_err(|problem| location.error(problem))?;
+        let source = match (is_field, header, claim, field) {
+            (false, Some(Header(header)), None, None) => LabelSource::Header(header),
+            (false, Some(Header(header)), Some(Name(claim)), None) => {
+                LabelSource::Claim { header, claim }
+            }
+            (true, None, None, Some(FieldPath(path))) => LabelSource::Field(path),
+            (false, ..) => {
+                return Err(location.error("a label here has a `header`, and no `field`"));
+            }
+            (true, ..) => {
+                return Err(
+                    location.error("a label here has a `field`, and no `header` or `claim`")
+                );
+            }
+        };
         if hash && plain {
             return Err(location.error("hash and plain contradict each other; remove one"));
         }
@@ -205,87 +220,50 @@ impl LabelForm {
     }
 }
 
-/// What the file says of a label, whichever its source.
-struct Stated {
-    source: LabelSource,
-    hash: bool,
-    plain: bool,
-    names: BTreeMap<Hash, Name>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct HeaderTable {
-    header: Header,
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct LabelTable {
+    header: Option<Header>,
     claim: Option<Name>,
-    #[serde(default)]
+    field: Option<FieldPath>,
     hash: bool,
-    #[serde(default)]
     plain: bool,
-    #[serde(default)]
     names: BTreeMap<Hash, Name>,
 }
 
-impl From<HeaderTable> for Stated {
-    fn from(
-        HeaderTable { header: Header(header), claim, hash, plain, names }: HeaderTable,
-    ) -> Self {
-        let source = match claim {
-            Some(Name(claim)) => LabelSource::Claim { header, claim },
-            None => LabelSource::Header(header),
-        };
-        Self { source, hash, plain, names }
-    }
-}
+/// A label's table, for which the text of its `header` or `field` may stand.
+struct Entry<const IS_FIELD: bool>(LabelTable);
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct FieldTable {
-    field: FieldPath,
-    #[serde(default)]
-    hash: bool,
-    #[serde(default)]
-    plain: bool,
-    #[serde(default)]
-    names: BTreeMap<Hash, Name>,
-}
-
-impl From<FieldTable> for Stated {
-    fn from(FieldTable { field: FieldPath(path), hash, plain, names }: FieldTable) -> Self {
-        Self { source: LabelSource::Field(path), hash, plain, names }
-    }
-}
-
-/// A label's table, or only the text of its main key.
-struct Entry<T>(T);
-
-impl<'de> Deserialize<'de> for Entry<HeaderTable> {
+impl<'de, const IS_FIELD: bool> Deserialize<'de> for Entry<IS_FIELD> {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        input.deserialize_any(EntryVisitor("header", PhantomData))
+        input.deserialize_any(EntryVisitor { is_field: IS_FIELD }).map(Self)
     }
 }
 
-impl<'de> Deserialize<'de> for Entry<FieldTable> {
-    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        input.deserialize_any(EntryVisitor("field", PhantomData))
-    }
+struct EntryVisitor {
+    is_field: bool,
 }
 
-struct EntryVisitor<T>(&'static str, PhantomData<T>);
-
-impl<'de, T: Deserialize<'de>> Visitor<'de> for EntryVisitor<T> {
-    type Value = Entry<T>;
+impl<'de> Visitor<'de> for EntryVisitor {
+    type Value = LabelTable;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "the {0} in quotes, or a table with the key `{0}`", self.0)
+        let key = if self.is_field { "field" } else { "header" };
+        write!(f, "the {key} in quotes, or a table with the key `{key}`")
     }
 
-    fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
-        T::deserialize(MapDeserializer::new([(self.0, text)].into_iter())).map(Entry)
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<LabelTable, E> {
+        let mut table = LabelTable::default();
+        if self.is_field {
+            table.field = Some(text.parse().map_err(E::custom)?);
+        } else {
+            table.header = Some(text.parse().map_err(E::custom)?);
+        }
+        Ok(table)
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Self::Value, A::Error> {
-        T::deserialize(MapAccessDeserializer::new(table)).map(Entry)
+    fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<LabelTable, A::Error> {
+        LabelTable::deserialize(MapAccessDeserializer::new(table))
     }
 }
 

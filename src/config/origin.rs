@@ -3,6 +3,7 @@
 use std::fmt::{self, Display};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use hyper::Uri;
 use hyper::http::uri::Authority;
@@ -16,8 +17,10 @@ pub struct Origin {
     pub unix_path: Option<PathBuf>,
 }
 
-impl Origin {
-    pub(super) fn parse(url: &str) -> Result<Self, String> {
+impl FromStr for Origin {
+    type Err = String;
+
+    fn from_str(url: &str) -> Result<Self, String> {
         if let Some(path) = url.trim().strip_prefix("unix:") {
             return Self::unix(path);
         }
@@ -58,7 +61,9 @@ impl Origin {
         }
         Ok(origin)
     }
+}
 
+impl Origin {
     /// Reads the rest of `unix:/path` or `unix:///path`.
     fn unix(path: &str) -> Result<Self, String> {
         let path = path.strip_prefix("//").unwrap_or(path);
@@ -70,14 +75,6 @@ impl Origin {
         }
         let authority = Authority::from_static("localhost");
         Ok(Self { is_secure: false, authority, unix_path: Some(path.into()) })
-    }
-
-    /// Parses the URL of a forward proxy. The error never repeats it, since it may hold a password.
-    pub(super) fn parse_proxy(url: &str) -> Result<Self, String> {
-        match Self::parse(url) {
-            Ok(origin) if !origin.is_secure && origin.unix_path.is_none() => Ok(origin),
-            _ => Err("write http://HOST:PORT, with no user, password or path".into()),
-        }
     }
 
     /// The host, without the brackets of an IPv6 address.

@@ -59,7 +59,8 @@ impl Otlp {
         let headers = headers(&variable(HEADERS))
             .map_err(|problem| Location::flag(HEADERS).error(problem))?;
         // Operators inject this variable into whole pods, so a flaw in it must not stop traffic.
-        let mut resource = attributes(&variable(ATTRIBUTES)).unwrap_or_else(|problem| {
+        let resource = pairs(&variable(ATTRIBUTES)).map(BTreeMap::from_iter);
+        let mut resource = resource.unwrap_or_else(|problem| {
             warnings.push(Location::default().error(format!("{ATTRIBUTES} is ignored: {problem}")));
             BTreeMap::new()
         });
@@ -111,7 +112,7 @@ fn endpoint(url: &str) -> Result<(Origin, PathAndQuery), String> {
     let path_start = url.match_indices('/').nth(2).map_or(url.len(), |(at, _)| at);
     let (origin, prefix) = url.split_at(path_start);
     let origin =
-        Origin::parse(origin).ok().filter(|it| it.unix_path.is_none()).ok_or_else(invalid)?;
+        origin.parse::<Origin>().ok().filter(|it| it.unix_path.is_none()).ok_or_else(invalid)?;
     if origin.port() == 4317 {
         return Err("4317 is the port of OTLP over gRPC, and the tap sends OTLP over HTTP; \
                     name that port, which is usually 4318"
@@ -151,10 +152,6 @@ fn headers(list: &str) -> Result<HeaderMap, String> {
         headers.append(name, value);
     }
     Ok(headers)
-}
-
-fn attributes(list: &str) -> Result<BTreeMap<String, String>, String> {
-    pairs(list).map(BTreeMap::from_iter)
 }
 
 /// Reads `name=value,name=value`, in which both sides are percent-encoded.

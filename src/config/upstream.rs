@@ -7,7 +7,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
 use toml::Spanned;
 use wildmatch::WildMatch;
 
@@ -50,6 +50,8 @@ pub struct Upstream {
     pub limits: ReplicaLimits,
     /// Whether the tap asks the server about itself.
     pub discover: bool,
+    /// Whether a configured tokenizer counts for every model.
+    pub has_tokenizer: bool,
     /// The labels of `tokentap_upstream_info`, as names and values.
     pub info: Vec<(String, String)>,
 }
@@ -86,11 +88,15 @@ pub(super) struct UpstreamTable {
 }
 
 impl Upstream {
+    /// As a name, this stands for the Kubernetes workload that the tap's pod belongs to.
+    pub const WORKLOAD: &str = "{workload}";
+
     /// `listen` and `admin` are the addresses of the main port and of the admin port.
     pub(super) fn read_all(
         tables: Vec<UpstreamTable>,
         flags: &Flags,
         [listen, admin]: [SocketAddr; 2],
+        instance: &str,
         document: &Document<'_>,
         warnings: &mut Vec<Error>,
     ) -> Result<Vec<Self>, Error> {
@@ -104,6 +110,9 @@ impl Upstream {
                 return Err(document.locate(port).error("this is the admin port; choose another"));
             }
             let mut upstream = Self::read(table, document)?;
+            if &*upstream.name == Self::WORKLOAD {
+                upstream.name = workload(instance).into();
+            }
             // Naming the main port is the same as naming none. Port 0 is a new port each time.
             upstream.listen.take_if(|port| *port == listen && listen.port() != 0);
             let name = &upstream.name;
@@ -203,6 +212,7 @@ impl Upstream {
             cost_per_hour: None,
             limits: ReplicaLimits::default(),
             discover: false,
+            has_tokenizer: false,
             info: Vec::new(),
         }
     }
@@ -244,6 +254,29 @@ impl Upstream {
     }
 }
 
+/// The name of a tap's pod, without the ending that its Deployment or StatefulSet gave it.
+fn workload(instance: &str) -> &str {
+    let pod = instance.split_once(':').map_or(instance, |(host, _port)| host);
+    let is_generated = |part: &str| part.chars().all(|c| "bcdfghjklmnpqrstvwxz2456789".contains(c));
+    // A long name loses the end of its hash, or more, to make room for the five random characters.
+    let is_cut = pod.len() == 63;
+    if let Some((name, ordinal)) = pod.rsplit_once('-')
+        && ordinal.len() < 5
+        && ordinal.parse::<u16>().is_ok()
+    {
+        return name;
+    }
+    let stem = match pod.split_at_checked(pod.len().saturating_sub(5)) {
+        Some((stem, random)) if is_generated(random) && (is_cut || stem.ends_with('-')) => stem,
+        _ => return pod,
+    };
+    let stem = stem.trim_end_matches('-');
+    match stem.rsplit_once('-') {
+        Some((name, hash)) if is_generated(hash) && (is_cut || hash.len() > 5) => name,
+        _ => stem,
+    }
+}
+
 /// The flags are about the upstream named "default", or else the main port's catch-all. If there is
 /// neither, `--upstream` adds one.
 fn apply_flags(all: &mut Vec<Upstream>, flags: &Flags) -> Result<(), Error> {
@@ -268,21 +301,21 @@ fn apply_flags(all: &mut Vec<Upstream>, flags: &Flags) -> Result<(), Error> {
     Ok(())
 }
 
-impl<'de> Deserialize<'de> for Origin {
-    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        values::text(input, Self::parse)
-    }
-}
+from_text!(Origin, ForwardProxy, Host, PathPrefix);
 
 struct ForwardProxy(Origin);
 
-impl<'de> Deserialize<'de> for ForwardProxy {
-    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        values::text(input, Origin::parse_proxy).map(Self)
+impl FromStr for ForwardProxy {
+    type Err = String;
+
+    /// The error leaves the URL out, since it may hold a password.
+    fn from_str(url: &str) -> Result<Self, String> {
+        match url.parse::<Origin>() {
+            Ok(origin) if !origin.is_secure && origin.unix_path.is_none() => Ok(Self(origin)),
+            _ => Err("write http://HOST:PORT, with no user, password or path".into()),
+        }
     }
 }
-
-from_text!(Host, PathPrefix);
 
 struct Host(Pattern);
 
