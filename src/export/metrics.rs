@@ -5,7 +5,7 @@
 //!
 //! One lock guards the store, so that the numbers of a scrape agree: started = ended + in flight.
 //! A request takes the lock when it starts, changes phase and ends, and the tick takes it once for
-//! a [`Updates`] of requests. A chunk never takes it, and a scrape holds it only to copy numbers.
+//! many requests. A chunk never takes it, and a scrape holds it only to copy numbers.
 
 mod cardinality;
 mod collect;

@@ -20,40 +20,42 @@ pub use advice::Gap;
 use super::LoadedConfig;
 use super::tokens::{LoadError, Tokenizer, TokenizerCache};
 use crate::base::queue;
-use crate::config::Config;
+use crate::config::Upstream;
 use crate::export::metrics::Metrics;
 use crate::meter::record::ServerFacts;
 use crate::net::upstream::Endpoint;
 use survey::{NotReady, Revealed, TokenizerName};
 
 /// Keeps asking the upstreams of the running configuration, until it is dropped.
-pub struct Discovery(watch::Sender<Arc<LoadedConfig>>);
+pub struct Discovery {
+    running: watch::Sender<Arc<LoadedConfig>>,
+    metrics: Arc<Metrics>,
+}
 
 impl Discovery {
     /// Runs on the current runtime.
     pub fn spawn(loaded: Arc<LoadedConfig>, metrics: Arc<Metrics>) -> Self {
-        let (sender, mut configs) = watch::channel(loaded);
+        let (running, mut configs) = watch::channel(loaded);
+        let shared = Shared::new(Some(metrics.clone()));
         tokio::spawn(async move {
-            let shared = Arc::new(Shared::new(Some(metrics)));
             loop {
                 let loaded = configs.borrow_and_update().clone();
                 let mut watchers = JoinSet::new();
                 for server in loaded.servers().iter().filter(|it| it.endpoint.config.discover) {
-                    let inquiry = Inquiry::new(server, &loaded.config, &shared);
-                    watchers.spawn(inquiry.repeat());
+                    watchers.spawn(Inquiry::new(server, &shared).repeat());
                 }
                 if configs.changed().await.is_err() {
                     return;
                 }
             }
         });
-        Self(sender)
+        Self { running, metrics }
     }
 
     /// Hands what is known to the upstreams of `next` that keep their name and URL. Call it before
     /// `next` gets any traffic.
     pub fn hand_over(&self, next: &LoadedConfig) {
-        let running = self.0.borrow().clone();
+        let running = self.running.borrow().clone();
         for new in next.servers().iter().filter(|new| new.endpoint.config.discover) {
             let is_same = |old: &&Arc<Server>| {
                 let (old, new) = (&old.endpoint.config, &new.endpoint.config);
@@ -65,9 +67,10 @@ impl Discovery {
         }
     }
 
-    /// Asks the upstreams of `next` from now on. Call it once the metrics know of `next`.
+    /// Shows the facts of `next` in the metrics, and asks its upstreams from now on.
     pub fn follow(&self, next: Arc<LoadedConfig>) {
-        self.0.send_replace(next);
+        next.servers().iter().for_each(|server| server.show_facts(&self.metrics));
+        self.running.send_replace(next);
     }
 }
 
@@ -79,16 +82,15 @@ pub struct Probe {
 
 /// Asks every upstream once, also those for which discovery is off.
 pub async fn probe(loaded: &LoadedConfig) -> Vec<Probe> {
-    let shared = Arc::new(Shared::new(None));
+    let shared = Shared::new(None);
     let mut inquiries = JoinSet::new();
     for (index, server) in loaded.servers().iter().enumerate() {
-        let inquiry = Inquiry::new(server, &loaded.config, &shared);
+        let inquiry = Inquiry::new(server, &shared);
         inquiries.spawn(async move {
             let result = inquiry.ask().await;
-            let Inquiry { server, needs_tokenizer, .. } = inquiry;
-            let config = &server.endpoint.config;
+            let config = &inquiry.server.endpoint.config;
             let findings = match &result {
-                Ok(()) => server.known().describe(needs_tokenizer),
+                Ok(()) => inquiry.server.known().describe(),
                 Err(reason) => format!("  {reason}.\n"),
             };
             let text = format!("Upstream {:?} at {}\n{findings}", config.name, config.origin.value);
@@ -110,7 +112,7 @@ pub struct Server {
 impl Server {
     /// Starts with the facts that are configured.
     pub fn new(endpoint: Arc<Endpoint>) -> Arc<Self> {
-        let known = Known::new(endpoint.config.declared(), Revealed::default(), None);
+        let known = Known::new(&endpoint.config, Revealed::default(), None);
         Arc::new(Self { endpoint, known: ArcSwap::from_pointee(known), unreachable: Notify::new() })
     }
 
@@ -125,7 +127,11 @@ impl Server {
     }
 
     fn learn(&self, revealed: Revealed, loaded: Option<Loaded>) {
-        self.known.store(Known::new(self.endpoint.config.declared(), revealed, loaded).into());
+        self.known.store(Known::new(&self.endpoint.config, revealed, loaded).into());
+    }
+
+    fn show_facts(&self, metrics: &Metrics) {
+        metrics.set_facts(&self.endpoint.config.name, self.known().facts.clone());
     }
 }
 
@@ -138,19 +144,27 @@ pub struct Known {
     pub tokenizer: Option<Arc<Tokenizer>>,
     /// Why that tokenizer is absent, if loading it failed.
     failure: Option<LoadFailure>,
+    /// Whether a configured tokenizer counts for every model, so that the server's is not needed.
+    has_configured_tokenizer: bool,
     revealed: Revealed,
 }
 
 impl Known {
-    fn new(declared: ServerFacts, revealed: Revealed, loaded: Option<Loaded>) -> Self {
+    fn new(upstream: &Upstream, revealed: Revealed, loaded: Option<Loaded>) -> Self {
+        let declared = upstream.declared();
         let facts = ServerFacts {
             engine: declared.engine.or(revealed.engine.map(|it| <&str>::from(it).into())),
             engine_version: declared.engine_version.or(revealed.version.clone()),
             slots: declared.slots.or(revealed.slots.map(u64::from)),
             kv_tokens: declared.kv_tokens.or(revealed.kv_tokens.map(u64::from)),
         };
-        let failure = loaded.as_ref().and_then(|it| it.as_ref().err().copied());
-        Self { facts: facts.into(), tokenizer: loaded.and_then(Result::ok), failure, revealed }
+        Self {
+            facts: facts.into(),
+            failure: loaded.as_ref().and_then(|it| it.as_ref().err().copied()),
+            tokenizer: loaded.and_then(Result::ok),
+            has_configured_tokenizer: upstream.has_tokenizer,
+            revealed,
+        }
     }
 
     fn loaded(&self) -> Option<Loaded> {
@@ -161,7 +175,7 @@ impl Known {
 /// What became of the tokenizer that a server named.
 type Loaded = Result<Arc<Tokenizer>, LoadFailure>;
 
-/// It has none of the loader's words, which may quote a file, and a server can name any file.
+/// Unlike the loader's errors, these quote no file, since a server can name any file.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum LoadFailure {
     NotFound,
@@ -172,8 +186,6 @@ enum LoadFailure {
 /// The asking of one server.
 struct Inquiry {
     server: Arc<Server>,
-    /// It is false if a configured tokenizer counts for every model.
-    needs_tokenizer: bool,
     shared: Arc<Shared>,
 }
 
@@ -185,19 +197,18 @@ struct Shared {
 }
 
 impl Shared {
-    fn new(metrics: Option<Arc<Metrics>>) -> Self {
-        Self { metrics, tokenizers: Mutex::default(), surveys: Semaphore::new(MAX_SURVEYS) }
+    fn new(metrics: Option<Arc<Metrics>>) -> Arc<Self> {
+        let surveys = Semaphore::new(MAX_SURVEYS);
+        Arc::new(Self { metrics, tokenizers: Mutex::default(), surveys })
     }
 }
 
 impl Inquiry {
-    fn new(server: &Arc<Server>, config: &Config, shared: &Arc<Shared>) -> Self {
-        let needs_tokenizer = config.tokenizers.iter().all(|entry| entry.model.is_some());
-        Self { server: server.clone(), needs_tokenizer, shared: shared.clone() }
+    fn new(server: &Arc<Server>, shared: &Arc<Shared>) -> Self {
+        Self { server: server.clone(), shared: shared.clone() }
     }
 
     async fn repeat(self) {
-        self.show_facts();
         loop {
             let result = self.ask().await;
             sleep(RETRY).await;
@@ -209,7 +220,7 @@ impl Inquiry {
         }
     }
 
-    /// What was known holds if the server is not ready.
+    /// If the server is not ready, what was known of it stays.
     async fn ask(&self) -> Result<(), NotReady> {
         let before = self.server.known();
         let revealed = {
@@ -217,10 +228,12 @@ impl Inquiry {
             survey::survey(&self.server.endpoint, &before.revealed).await?
         };
         // The facts do not wait for the tokenizer, which can take seconds to load.
-        let name = revealed.tokenizer.clone().filter(|_| self.needs_tokenizer);
+        let name = revealed.tokenizer.clone().filter(|_| !before.has_configured_tokenizer);
         let loaded = before.loaded().filter(|_| name == before.revealed.tokenizer);
         self.server.learn(revealed.clone(), loaded);
-        self.show_facts();
+        if let Some(metrics) = &self.shared.metrics {
+            self.server.show_facts(metrics);
+        }
         if let Some(name) = name {
             self.server.learn(revealed, Some(self.load(name).await));
         }
@@ -244,12 +257,6 @@ impl Inquiry {
             Ok(Err(LoadError::NotFound(_))) => Err(LoadFailure::NotFound),
             Ok(Err(LoadError::TooLarge)) => Err(LoadFailure::TooLarge),
             _ => Err(LoadFailure::Unusable),
-        }
-    }
-
-    fn show_facts(&self) {
-        if let Some(metrics) = &self.shared.metrics {
-            metrics.set_facts(self.name(), self.server.known().facts.clone());
         }
     }
 

@@ -70,6 +70,9 @@ impl Store {
             next_expiry: Duration::ZERO,
         };
         store.configure(config);
+        for configured in &config.upstreams {
+            store.upstream(&configured.name).findings().facts = configured.declared().into();
+        }
         store
     }
 
@@ -271,7 +274,6 @@ impl Store {
         self.series.configure(config.labels.clone());
         for configured in &config.upstreams {
             let upstream = self.upstream(&configured.name);
-            upstream.findings().facts = configured.declared().into();
             for class in config.classes.iter() {
                 upstream.verdicts(&class.name);
             }

@@ -24,7 +24,7 @@ impl Known {
         Some(match gap {
             Gap::ExactCounts => {
                 let by_tap = match (&self.tokenizer, self.failure) {
-                    (Some(tokenizer), _) if tokenizer.has_chat_template() => None,
+                    _ if self.can_count() => None,
                     (Some(_), _) => {
                         Some("give the tap a --tokenizer with the server's chat template")
                     }
@@ -79,17 +79,16 @@ impl Known {
         })
     }
 
-    /// The lines of a probe. Without `needs_tokenizer`, a configured one counts for every model.
-    pub(super) fn describe(&self, needs_tokenizer: bool) -> String {
+    /// The lines of a probe.
+    pub(super) fn describe(&self) -> String {
         let mut lines = String::new();
-        let tokenizer =
-            if needs_tokenizer { self.tokenizer_words() } else { Some("configured".into()) };
+        let configured = self.has_configured_tokenizer.then(|| "configured".into());
+        let tokenizer = configured.or_else(|| self.tokenizer_words());
         for (name, value) in self.fact_words().into_iter().chain([("tokenizer", tokenizer)]) {
             _ = writeln!(lines, "  {name:<10} {}", value.as_deref().unwrap_or("unknown"));
         }
-        let can_count = self.tokenizer.as_ref().is_some_and(|it| it.has_chat_template());
         let gaps = [
-            (Gap::ExactCounts, needs_tokenizer && !can_count && !self.revealed.streams_usage),
+            (Gap::ExactCounts, !self.can_count() && !self.revealed.streams_usage),
             (Gap::Slots, self.facts.slots.is_none()),
             (Gap::KvTokens, self.facts.kv_tokens.is_none()),
             (Gap::CachedCounts, true),
@@ -112,6 +111,12 @@ impl Known {
         let known: Vec<_> =
             facts.filter_map(|(name, value)| Some(format!("{name} {}", value?))).collect();
         if known.is_empty() { "nothing".into() } else { known.join(", ") }
+    }
+
+    /// Whether no flag of the tap's would make more counts exact.
+    fn can_count(&self) -> bool {
+        self.has_configured_tokenizer
+            || self.tokenizer.as_ref().is_some_and(|it| it.has_chat_template())
     }
 
     fn fact_words(&self) -> [(&'static str, Option<String>); 4] {
@@ -150,5 +155,24 @@ impl Known {
 
     fn engine(&self) -> Option<Engine> {
         self.revealed.engine.or_else(|| self.facts.engine.as_ref()?.parse().ok())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Config;
+
+    #[test]
+    fn a_tap_that_has_a_tokenizer_is_not_told_to_get_one() {
+        for (tables, is_told) in [
+            ("", true),
+            ("[[tokenizer]]\nmodel = 'm'\nsource = 't'", true),
+            ("[[tokenizer]]\nsource = 't'", false),
+        ] {
+            let known = Known::new(&Config::of("", tables).upstreams[0], Default::default(), None);
+            let advice = known.advice(Gap::ExactCounts).unwrap();
+            assert_eq!(advice.contains("--tokenizer"), is_told, "{advice}");
+        }
     }
 }
