@@ -272,8 +272,9 @@ groups:
           runbook_url: docs/runbook.md#tokentapupstreamhung
 
       # Client errors and clients that leave burn no budget, so this counts outcomes. One replica or
-      # one model can fail alone, so each is a scope beside the whole upstream. The models `other`
-      # and `unknown` are not, since clients' mistakes gather there.
+      # one model can fail alone, so each is a scope beside the whole upstream. Clients' mistakes
+      # gather in the models `unknown` and `other`. But a model that has never succeeded is `other`
+      # too, so what is no client's error counts there.
       - record: tap:tokentap_requests:increase3m
         expr: |
           sum by (namespace, job, instance, upstream, model, outcome) (
@@ -283,16 +284,22 @@ groups:
         expr: |
           sum without (instance, model) (tap:tokentap_requests:increase3m)
           or sum without (model) (tap:tokentap_requests:increase3m)
-          or sum without (instance) (tap:tokentap_requests:increase3m{model!~"other|unknown"})
-          or tap:tokentap_requests:increase3m{model!~"other|unknown"}
-      # Once it has paged, any number of requests goes on counting, because clients stay away from a
-      # broken server.
+          or (
+            sum without (instance) (tap:tokentap_requests:increase3m{model!="unknown"})
+            or tap:tokentap_requests:increase3m{model!="unknown"}
+          ) unless on (model, outcome)
+            tap:tokentap_requests:increase3m{model="other", outcome="client_error"}
+      # A client that cancels has had output, and an editor cancels nearly every completion. Once it
+      # has paged, any number of requests goes on counting, because clients stay away from a broken
+      # server.
       - record: scope:tokentap_outage:increase3m
         expr: |
-          sum without (outcome) (scope:tokentap_requests:increase3m{outcome!="completed"})
+          sum without (outcome) (scope:tokentap_requests:increase3m{outcome!~"completed|cancelled"})
           > 0.95 * sum without (outcome) (scope:tokentap_requests:increase3m)
           and on (namespace, job, instance, upstream, model) (
-            sum without (outcome) (scope:tokentap_requests:increase3m{outcome!="completed"}) >= 12
+            sum without (outcome) (
+              scope:tokentap_requests:increase3m{outcome!~"completed|cancelled"}
+            ) >= 12
             or ALERTS{alertname="TokentapNothingCompletes", alertstate="firing"}
           )
 

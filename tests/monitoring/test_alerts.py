@@ -91,9 +91,10 @@ def outcomes(*spans, outcome="client_error", upstream="llama"):
     return series
 
 
-def model(name, *spans):
+def model(name, *spans, **options):
     """As `outcomes`, for a model that has its label."""
-    return {re.sub(r'model="\w+"', f'model="{name}"', k): v for k, v in outcomes(*spans).items()}
+    series = outcomes(*spans, **options)
+    return {re.sub(r'model="\w+"', f'model="{name}"', k): v for k, v in series.items()}
 
 
 def incident(cause, *spans, tenant=""):
@@ -337,7 +338,26 @@ DAYS = {
         for minutes in (3, 5)
     },
     "clients leave streams that flow": (
-        tap("a", outcomes((20, 0, 3), outcome="cancelled"), queue(gauge((20, 1)))),
+        tap("a", outcomes((20, 0, 300), outcome="cancelled"), queue(gauge((20, 1)))),
+        [],
+    ),
+    "an editor takes the first line of each completion": (
+        tap(
+            "a",
+            model("chat", (20, 300, 0)),
+            model("code", (20, 1, 200), outcome="cancelled"),
+            model("code", (20, 0, 400), outcome="abandoned"),
+        ),
+        [],
+    ),
+    "one of two models fails from a tap's start": (
+        tap("a", outcomes((10, 3000, 30), outcome="upstream_error")),
+        [INCOMPLETE],
+    ),
+    "clients send what the server cannot parse": (
+        tap(
+            "a", model("m", (10, 3000, 0)), model("unknown", (10, 0, 30), outcome="upstream_error")
+        ),
         [],
     ),
     "one of two models fails": (

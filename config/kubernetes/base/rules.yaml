@@ -249,14 +249,19 @@ spec:
           expr: |
             sum without (instance, model) (tap:tokentap_requests:increase3m)
             or sum without (model) (tap:tokentap_requests:increase3m)
-            or sum without (instance) (tap:tokentap_requests:increase3m{model!~"other|unknown"})
-            or tap:tokentap_requests:increase3m{model!~"other|unknown"}
+            or (
+              sum without (instance) (tap:tokentap_requests:increase3m{model!="unknown"})
+              or tap:tokentap_requests:increase3m{model!="unknown"}
+            ) unless on (model, outcome)
+              tap:tokentap_requests:increase3m{model="other", outcome="client_error"}
         - record: scope:tokentap_outage:increase3m
           expr: |
-            sum without (outcome) (scope:tokentap_requests:increase3m{outcome!="completed"})
+            sum without (outcome) (scope:tokentap_requests:increase3m{outcome!~"completed|cancelled"})
             > 0.95 * sum without (outcome) (scope:tokentap_requests:increase3m)
             and on (namespace, job, instance, upstream, model) (
-              sum without (outcome) (scope:tokentap_requests:increase3m{outcome!="completed"}) >= 12
+              sum without (outcome) (
+                scope:tokentap_requests:increase3m{outcome!~"completed|cancelled"}
+              ) >= 12
               or ALERTS{alertname="TokentapNothingCompletes", alertstate="firing"}
             )
         - alert: TokentapNothingCompletes
