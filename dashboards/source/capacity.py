@@ -76,7 +76,7 @@ def headline() -> list[Panel]:
             "Cache share",
             "The share of input tokens that the server reported as cached, over $window.",
             "percentunit",
-            {"{{upstream}}": share(CACHED, INPUT, WINDOW)},
+            {"{{upstream}}": cache_share(WINDOW)},
         ).span(6),
     ]
 
@@ -233,7 +233,7 @@ def workload() -> list[Panel]:
             "in the cache share makes the same load heavier.",
             "percentunit",
             {
-                "{{upstream}} cached": share(CACHED, INPUT, STEP),
+                "{{upstream}} cached": cache_share(STEP),
                 "{{upstream}} reasoning": share("tokentap_reasoning_tokens_total", OUTPUT, STEP),
             },
         ).span(12),
@@ -262,6 +262,12 @@ def rate_where(gauge: str, counter: str) -> str:
     """Leaves out the replicas without the gauge, whose tokens would otherwise look free."""
     rate = f"rate({UPSTREAMS.series(counter)}[{WINDOW}])"
     return total(f"{rate} and on ({TAP}, upstream) {gauge}", "upstream")
+
+
+def cache_share(over: str) -> str:
+    """Absent if the time range has no cached token, since vLLM by default reports none."""
+    reported = UPSTREAMS.rate(CACHED, by="upstream", over="$__range")
+    return f"{share(CACHED, INPUT, over)} and {reported} > 0"
 
 
 def share(part: str, whole: str, over: str) -> str:

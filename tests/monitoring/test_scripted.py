@@ -99,6 +99,17 @@ def test_a_panel_shows_the_script(tmp_path, dashboard, title, answers):
     assert_answers(tmp_path, series, dict(zip(queries(dashboard, title), answers, strict=True)))
 
 
+@pytest.mark.parametrize(("cached", "share"), [("0x5", None), ("0+25x5", 0.25)])
+def test_the_cache_share_is_unknown_until_a_server_reports_it(tmp_path, cached, share):
+    labels = '{job="tokentap",instance="a",upstream="vllm"}'
+    series = {
+        f"tokentap_input_tokens_total{labels}": "0+100x5",
+        f"tokentap_cached_input_tokens_total{labels}": cached,
+    }
+    [query] = queries("capacity", "Cache share")
+    assert_answers(tmp_path, series, {query: share})
+
+
 def test_the_scripted_names_are_the_taps_own():
     """A test in Rust holds that page to the code."""
     documented = re.findall(r"^\| `(tokentap_\w+)", (ROOT / "docs/metrics.md").read_text(), re.M)
