@@ -9,6 +9,9 @@ import yaml
 
 from containers import IMAGE, SIDECAR, Container, chat, memory_limit, restricted, status
 
+# As the Deployment `chat` would name it.
+POD = "chat-7d9f86c5b4-x2kqz"
+
 
 def test_the_sidecar_passes_its_probes_meters_and_lingers(podman, servers, llama, tmp_path):
     template = yaml.safe_load((SIDECAR / "pod.yaml").read_text())["template"]
@@ -24,19 +27,19 @@ def test_the_sidecar_passes_its_probes_meters_and_lingers(podman, servers, llama
     file = {"tokentap.toml": (SIDECAR / "tokentap.toml").read_text()}
     objects = [
         {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "tokentap"}, "data": file},
-        {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "server"}, "spec": spec},
+        {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": POD}, "spec": spec},
     ]
     (tmp_path / "pod.yaml").write_text(yaml.dump_all(objects))
     podman("kube", "play", "--build=false", tmp_path / "pod.yaml")
 
-    tap = Container(podman, servers, "server-tokentap")
+    tap = Container(podman, servers, f"{POD}-tokentap")
     assert tap.restrictions() == restricted(memory_limit(sidecar))
     assert [status(url) for url in probes.values()] == [200] * 3
 
     tokens = chat()[-1]["usage"]["completion_tokens"]
-    tap.wait_for("the count", lambda: tap.metric("output_tokens_total", upstream="vllm") == tokens)
+    tap.wait_for("the count", lambda: tap.metric("output_tokens_total", upstream="chat") == tokens)
 
     podman("kill", "--signal=TERM", tap.name)
     tap.wait_for("the shutdown", lambda: status(probes["readiness"]) == 503)
     assert status(probes["liveness"]) == 200
-    assert tap.metric("output_tokens_total", upstream="vllm") == tokens
+    assert tap.metric("output_tokens_total", upstream="chat") == tokens

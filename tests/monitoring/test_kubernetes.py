@@ -1,16 +1,12 @@
 """The kustomize files, and the workloads to which they add the tap."""
 
-import json
 import shutil
 import tomllib
-from urllib.request import urlopen
 
 import pytest
 import yaml
 
-from fleet import start_tap
 from project import CONFIG, ROOT, RULES, example, kustomize, run
-from servers import Servers, free_port
 
 pytestmark = pytest.mark.xdist_group("cluster")
 
@@ -147,47 +143,15 @@ def test_the_tap_reads_the_model_where_the_server_keeps_it(pod):
     [tap], [vllm] = pod["spec"]["initContainers"], pod["spec"]["containers"]
     [home] = vllm["env"]
     [models] = [mount for mount in vllm["volumeMounts"] if mount["mountPath"] == home["value"]]
-    assert tap["env"] == [home]
+    assert home in tap["env"]
     assert models | {"readOnly": True} in tap["volumeMounts"]
 
 
-def test_each_workload_is_an_upstream_of_its_own(base, tmp_path):
-    [endpoint] = base["PodMonitor", "tokentap"]["spec"]["podMetricsEndpoints"]
-    owners = [
-        ("ReplicaSet", "llama-8b-7d9f"),
-        ("ReplicaSet", "llama-8b-55c"),
-        ("StatefulSet", "q-1"),
-    ]
-    owner = "__meta_kubernetes_pod_controller"
-
-    def as_prometheus_has_them(rules):
-        text = json.dumps(rules).replace("sourceLabels", "source_labels")
-        return json.loads(text.replace("targetLabel", "target_label"))
-
-    with Servers(tmp_path) as servers:
-        tap, address = start_tap(servers, "tap", ""), f"127.0.0.1:{free_port()}"
-        pods = [
-            {f"{owner}_kind": kind, f"{owner}_name": name, "pod": name} for kind, name in owners
-        ]
-        job = {
-            "job_name": "tokentap",
-            "scrape_interval": "1s",
-            "static_configs": [{"targets": [tap.instance], "labels": labels} for labels in pods],
-            "relabel_configs": as_prometheus_has_them(endpoint["relabelings"]),
-            "metric_relabel_configs": as_prometheus_has_them(endpoint["metricRelabelings"]),
-        }
-        (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
-        flags = "--config.file=prometheus.yml", "--storage.tsdb.path=samples"
-        servers.start("prometheus", "prometheus", *flags, f"--web.listen-address={address}")
-
-        def scraped():
-            url = f"http://{address}/api/v1/query?query=tokentap_upstream_info"
-            found = [series["metric"] for series in json.load(urlopen(url))["data"]["result"]]
-            return len(found) == len(pods) and found
-
-        found = servers.wait_for("every pod", scraped)
-    assert sorted(labels["upstream"] for labels in found) == ["llama-8b", "llama-8b", "q-1"]
-    assert found[0].keys() == {"__name__", "job", "instance", "pod", "upstream"}
+def test_the_tap_is_told_its_pod_and_names_the_upstream_after_the_workload(pod, settings):
+    [tap] = pod["spec"]["initContainers"]
+    name = {"fieldRef": {"fieldPath": "metadata.name"}}
+    assert {"name": "TOKENTAP_INSTANCE", "valueFrom": name} in tap["env"]
+    assert names(settings["upstream"]) == ["{workload}"]
 
 
 def test_a_hung_server_can_be_restarted(cluster, overlay, settings):

@@ -16,6 +16,9 @@ template:
         # Makes it a native sidecar: started before the server, and stopped after it.
         restartPolicy: Always
         args: [--config, /etc/tokentap/tokentap.toml]
+        env:
+          # The workload is read from this. With hostNetwork, the default would be the node's name.
+          - {name: TOKENTAP_INSTANCE, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
         ports:
           - {name: tap, containerPort: 8400}
           - {name: tap-admin, containerPort: 8401}
