@@ -110,10 +110,10 @@ impl SloFlags {
 #[command(next_help_heading = "The server's limits, for the forecast")]
 pub struct ReplicaFlags {
     /// The most sequences that one replica runs at once, such as vLLM's --max-num-seqs
-    #[arg(long, env = "TOKENTAP_SLOTS", value_name = "COUNT", value_parser = value_parser!(u32).range(1..))]
+    #[arg(long, env = "TOKENTAP_SLOTS", value_name = "COUNT", value_parser = count)]
     pub slots: Option<u32>,
     /// The tokens that one replica's KV cache holds
-    #[arg(long, env = "TOKENTAP_KV_TOKENS", value_name = "COUNT", value_parser = value_parser!(u32).range(1..))]
+    #[arg(long, env = "TOKENTAP_KV_TOKENS", value_name = "COUNT", value_parser = count)]
     pub kv_tokens: Option<u32>,
 }
 
@@ -127,7 +127,24 @@ impl ReplicaFlags {
     }
 }
 
+/// vLLM prints the size of its cache with commas, so that is a likely mistake.
+fn count(text: &str) -> Result<u32, &'static str> {
+    let count = text.parse().ok().filter(|&count| count > 0);
+    count.ok_or("write a whole number above 0, with no comma or unit, such as 65536")
+}
+
 fn target(text: &str) -> Result<f64, String> {
     let share: f64 = text.parse().map_err(|_| "write a share, such as 0.99")?;
     Target::try_from(share).map(|Target(share)| share)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_limit_is_a_plain_number_above_zero() {
+        assert_eq!(count("65536"), Ok(65_536));
+        assert!(["65,536", "65k", "0", "-1"].into_iter().all(|text| count(text).is_err()));
+    }
 }
