@@ -24,6 +24,7 @@ mod stopwatch;
 mod tests;
 pub mod tokens;
 mod tunnel;
+mod unused;
 mod websocket;
 mod worker;
 

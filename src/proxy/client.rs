@@ -15,6 +15,7 @@ use tokio::task::spawn_local;
 
 use super::limits::{IdleConnections, IdleEntry, MIN_IDLE, Permit};
 use super::local::Signal;
+use super::unused::UnusedBuffer;
 use super::websocket::Handshake;
 use crate::base::counter::{CountGuard, Counter};
 use crate::base::pause::{BEFORE_START, running_time, timeout};
@@ -31,6 +32,7 @@ pub(super) struct Client {
     kill: Rc<Signal>,
     /// Fires when the connection has fallen quiet, so that hyper's buffers can go.
     rest: Signal,
+    read_buffer: UnusedBuffer,
     stream: RefCell<Stream>,
     /// Bytes that were read from the stream, and that the next read returns again.
     unread: RefCell<Bytes>,
@@ -95,6 +97,7 @@ impl Client {
             close: Signal::default(),
             kill: Rc::default(),
             rest: Signal::default(),
+            read_buffer: UnusedBuffer::default(),
             flushes: Cell::new(0),
             awaiting_flush: RefCell::default(),
             volume: Cell::new(0),
@@ -161,10 +164,9 @@ impl Client {
     }
 
     /// Puts back bytes that were read too early.
-    pub(super) fn put_back(&self, bytes: &[u8]) {
-        if !bytes.is_empty() {
-            self.unread.replace_with(|later| [bytes, later].concat().into());
-        }
+    pub(super) fn put_back(&self, mut bytes: Vec<u8>) {
+        bytes.extend_from_slice(&self.unread.take());
+        self.unread.replace(bytes.into());
     }
 
     pub(super) fn has_unread(&self) -> bool {
@@ -301,6 +303,7 @@ impl Client {
             self.close.fire();
         }
         if self.open_requests.get() > 0 {
+            self.read_buffer.tick();
             if self.has_left() {
                 self.kill.fire();
             }
@@ -375,7 +378,8 @@ impl Client {
     fn has_left(&self) -> bool {
         let is_read_closed = |tcp: &TcpStream| {
             let mut cx = Context::from_waker(Waker::noop());
-            let readiness = pin!(tcp.ready(Interest::READABLE)).poll(&mut cx);
+            // A socket is nearly always writable, which saves tokio from listing a waiter.
+            let readiness = pin!(tcp.ready(Interest::READABLE | Interest::WRITABLE)).poll(&mut cx);
             matches!(readiness, Poll::Ready(Ok(ready)) if ready.is_read_closed())
         };
         self.has_closed.get() || self.stream.borrow().tcp().is_some_and(is_read_closed)
@@ -436,8 +440,13 @@ impl AsyncRead for ClientIo {
             }))?;
             self.0.note_arrival(arrived);
         } else {
-            ready!(Pin::new(&mut *stream).poll_read(cx, buf))?;
+            let polled = Pin::new(&mut *stream).poll_read(cx, buf);
+            if polled?.is_pending() {
+                self.0.read_buffer.note_pending(cx, buf);
+                return Poll::Pending;
+            }
         }
+        self.0.read_buffer.note_use();
         self.0.volume.update(|volume| volume + room - buf.remaining());
         if room > 0 && buf.remaining() == room {
             self.0.has_closed.set(true);

@@ -76,7 +76,7 @@ async fn admit(
     let opened = open_in_time(proxy, socket, tls, &permit, idle_timeout).await?;
     let is_http2 = opened.first_bytes.starts_with(HTTP2_PREFACE_START);
     let client = Client::new(opened.stream, listen, permit, idle_timeout, accepted_at, is_http2);
-    client.put_back(&opened.first_bytes);
+    client.put_back(opened.first_bytes);
     client.note_arrival(opened.arrived);
     Some(Rc::new(client))
 }
@@ -206,7 +206,7 @@ async fn run_hyper(thread: &Rc<ThreadState>, client: &Rc<Client>, head_size: usi
     let stop = stopping.await;
     // hyper documents this only for a finished connection. It drops what is unwritten, which is
     // why a relay waits for the flush of its head.
-    client.put_back(&connection.into_parts().read_buf);
+    client.put_back(connection.into_parts().read_buf.to_vec());
     stop
 }
 

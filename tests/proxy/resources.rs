@@ -92,6 +92,28 @@ fn cpu_ticks(tap: &Tap) -> u64 {
 }
 
 #[tokio::test]
+async fn a_waiting_request_gives_back_the_buffer_of_its_upload_and_can_use_it_again() {
+    let (tap, upstream) = Tap::with_upstream("");
+    let long = post(CHAT, "", &json!({"model": "m", "user": "a".repeat(200_000)}).to_string());
+    let before = kib(&tap, "RssAnon:");
+    let mut exchanges = Vec::new();
+    for _ in 0..200 {
+        let mut client = tap.connect().await;
+        let ((), (server, _)) = tokio::join!(client.send(&long), upstream.request());
+        exchanges.push((client, server));
+    }
+    // With the buffer, each takes over 70 KiB.
+    let is_small = async || (kib(&tap, "RssAnon:") < before + 200 * 56).then_some(());
+    eventually("the memory to fall", is_small).await;
+
+    let (client, server) = &mut exchanges[0];
+    server.send(answer()).await;
+    client.message().await;
+    let ((), request) = tokio::join!(client.send(&long), server.message());
+    assert!(long.as_bytes().ends_with(&request.body) && request.body.len() > 200_000);
+}
+
+#[tokio::test]
 async fn a_30_mb_prompt_is_read_to_its_end_in_little_memory() {
     let tap = Tap::start(Upstream::healthy());
     let before = warm_peak(&tap).await;
@@ -163,8 +185,11 @@ fn assert_grew_little(tap: &Tap, before: u64) {
 }
 
 fn peak_mib(tap: &Tap) -> u64 {
+    kib(tap, "VmHWM:") >> 10
+}
+
+fn kib(tap: &Tap, field: &str) -> u64 {
     let status =
         fs::read_to_string(format!("/proc/{}/status", tap.pid().as_raw_nonzero())).unwrap();
-    let kib = status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap();
-    kib.parse::<u64>().unwrap() >> 10
+    status.split(field).nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
 }
