@@ -39,6 +39,8 @@ pub enum Reply {
     Whole {
         tokens: u64,
     },
+    /// A whole answer of one token, of which nothing is sent before this time.
+    Late(Instant),
     Stream(Stream),
     /// 503.
     Overloaded,

@@ -65,6 +65,11 @@ impl Workload {
         }
     }
 
+    /// Clients that each make one unstreamed request, over four seconds.
+    pub fn crowd(clients: u32, prompt_bytes: usize) -> Self {
+        Self { ramp: Duration::from_secs(4), ..Self::requests(clients, prompt_bytes) }
+    }
+
     /// As many different prompts as fit in 2 MB, so that no cache in the proxy has seen them all.
     fn prompts(&self) -> Arc<[Prompt]> {
         let mut rng = Rng::with_seed(0);

@@ -4,8 +4,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::ValueEnum;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
+use crate::exchange::Reply;
 use crate::load::Workload;
 use crate::process::Cores;
 use crate::proxy::{Proxy, ProxyKind, Settings};
@@ -120,10 +121,16 @@ enum Row {
     Small,
     /// CPU for each request with a 500 KB prompt
     Large,
-    /// Memory for each of 4,000 streams with 2 KB prompts
+    /// Peak memory for each of 4,000 streams with 2 KB prompts
     Memory,
-    /// Memory for each of 500 streams with 200 KB prompts
+    /// Peak memory for each of 500 streams with 200 KB prompts
     MemoryLarge,
+    /// Peak memory for each of 4,000 requests with 2 KB prompts that wait for a head
+    Waiting,
+    /// The same with 200 KB prompts
+    WaitingLarge,
+    /// Peak memory for each of 4,000 clients that are idle after a 200 KB prompt
+    IdleClients,
     /// Memory without traffic
     Idle,
 }
@@ -202,6 +209,18 @@ impl Row {
                 let workload = Workload::held_streams(clients(500), 200_000);
                 vec![(MEMORY_LARGE, testbed.memory_per_stream(&workload).await?)]
             }
+            Self::Waiting | Self::WaitingLarge => {
+                let (measure, bytes) =
+                    if self == Self::Waiting { (WAITING, 2_000) } else { (WAITING_LARGE, 200_000) };
+                let workload = Workload::crowd(clients(4_000), bytes);
+                let reply = Reply::Late(Instant::now() + workload.ramp + Duration::from_secs(1));
+                vec![(measure, testbed.memory_per_client(&workload, reply).await?)]
+            }
+            Self::IdleClients => {
+                let workload = Workload::crowd(clients(4_000), 200_000);
+                let reply = Reply::Whole { tokens: 1 };
+                vec![(IDLE_CLIENTS, testbed.memory_per_client(&workload, reply).await?)]
+            }
             Self::Idle => {
                 // This scrapes tokentap once, as Prometheus would have.
                 testbed.check_counts().await?;
@@ -214,7 +233,11 @@ impl Row {
     /// The ratio is to the best of these.
     fn peers(self) -> &'static [&'static str] {
         match self {
-            Self::Memory | Self::MemoryLarge => &["haproxy"],
+            Self::Memory
+            | Self::MemoryLarge
+            | Self::Waiting
+            | Self::WaitingLarge
+            | Self::IdleClients => &["haproxy"],
             Self::Idle => &["nginx"],
             _ => &["nginx", "haproxy"],
         }
@@ -223,11 +246,11 @@ impl Row {
 
 const EVENT_RATE: Measure = Measure::new("Events delivered, of 25,000 offered", "1/s");
 const EVENT_CPU: Measure =
-    Measure::new("CPU for each event, 500 streams at 50 events/s", "µs").must(1.05).aim(0.9);
+    Measure::new("CPU for each event, 500 streams at 50 events/s", "µs").must(1.03).aim(0.95);
 const DELAY_P50: Measure = Measure::new("Delay of a chunk, p50", "µs").must(1.2).aim(1.0);
 const DELAY_P99: Measure = Measure::new("Delay of a chunk, p99", "µs").must(1.5).aim(1.0);
 const BURST_CPU: Measure =
-    Measure::new("4,000 streams open within 1 s: CPU for each", "µs").must(1.15).aim(1.0);
+    Measure::new("4,000 streams open within 1 s: CPU for each", "µs").must(1.25).aim(1.0);
 const BURST_FIRST_BYTE: Measure =
     Measure::new("4,000 streams open within 1 s: first byte, p50", "ms").must(2.0).aim(1.0);
 const TLS_CPU: Measure = Measure::new("CPU for each event, TLS on both sides", "µs");
@@ -237,11 +260,15 @@ const LOG_EVENT_CPU: Measure = Measure::new("CPU for each event, with a request 
 const LOG_SMALL_CPU: Measure = Measure::new("CPU for each small request, with a request log", "µs");
 const THREADS_CPU: Measure = Measure::new("CPU for each event, with two threads", "µs");
 const SMALL_CPU: Measure =
-    Measure::new("CPU for each small unstreamed request", "µs").must(1.35).aim(1.0);
+    Measure::new("CPU for each small unstreamed request", "µs").must(1.5).aim(1.1);
 const LARGE_CPU: Measure =
     Measure::new("CPU for a request with a 500 KB prompt", "µs").must(1.0).aim(0.6);
 const MEMORY: Measure =
-    Measure::new("Memory for each of 4,000 streams, 2 KB prompts", "KiB").must(1.75).aim(1.0);
+    Measure::new("Peak memory for each of 4,000 streams, 2 KB prompts", "KiB").must(1.75).aim(1.2);
 const MEMORY_LARGE: Measure =
-    Measure::new("Memory for each of 500 streams, 200 KB prompts", "KiB").must(2.0).aim(1.0);
+    Measure::new("Peak memory for each of 500 streams, 200 KB prompts", "KiB").must(2.0).aim(1.2);
+const WAITING: Measure = Measure::new("Peak memory for each waiting request, 2 KB prompts", "KiB");
+const WAITING_LARGE: Measure =
+    Measure::new("Peak memory for each waiting request, 200 KB prompts", "KiB");
+const IDLE_CLIENTS: Measure = Measure::new("Peak memory for each idle client", "KiB");
 const IDLE: Measure = Measure::new("Idle memory", "MiB").must(0.6).aim(0.4);

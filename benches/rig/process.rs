@@ -115,6 +115,16 @@ impl ProcessTree {
         self.0.iter().map(kib).sum()
     }
 
+    /// The most resident memory in KiB since the last call.
+    pub fn take_peak_memory(&self) -> Result<f64> {
+        let kib = |member: &PathBuf| -> Result<f64> {
+            let text = fs::read_to_string(member.join("status"))?;
+            fs::write(member.join("clear_refs"), "5")?;
+            Ok(field(&text, "VmHWM:").ok_or("no VmHWM in status")?.parse()?)
+        };
+        self.0.iter().map(kib).sum()
+    }
+
     pub fn descriptors(&self) -> Result<usize> {
         self.0.iter().map(|member| Ok(fs::read_dir(member.join("fd"))?.count())).sum()
     }

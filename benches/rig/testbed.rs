@@ -5,7 +5,8 @@ use std::time::Duration;
 use std::{iter, mem};
 
 use fastrand::Rng;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::chat::{Delivery, MODEL, Prompt};
 use crate::client::{Call, CallEnd, Client, Connector};
@@ -139,14 +140,46 @@ impl Testbed {
         Ok(measurement)
     }
 
-    /// By how many KiB the proxy grows for each stream that it holds open.
+    /// The proxy's peak in KiB for each stream, from their start until all have ended.
     pub async fn memory_per_stream(&mut self, workload: &Workload) -> Result<f64> {
-        let before = self.instance.processes.memory()?;
-        let load = self.load(workload).await?;
-        let grown = self.instance.processes.memory()? - before;
-        self.stop_load(load).await?;
+        self.peak_for_each(workload.clients, async |testbed| {
+            let load = testbed.load(workload).await?;
+            testbed.stop_load(load).await
+        })
+        .await
+    }
+
+    /// The proxy's peak in KiB for each client that makes one request, and stays connected.
+    pub async fn memory_per_client(&mut self, workload: &Workload, reply: Reply) -> Result<f64> {
+        let prompt = Prompt::new(workload.prompt_bytes, MODEL, Delivery::Whole, &mut Rng::new());
+        self.peak_for_each(workload.clients, async |testbed| {
+            let (mut calling, epoch) = (JoinSet::new(), Instant::now());
+            for (index, mut client) in (0..workload.clients).zip(testbed.clients(testbed.protocol)?)
+            {
+                let prompt = prompt.clone();
+                sleep_until(epoch + workload.ramp * index / workload.clients).await;
+                calling.spawn(async move { (client.call(prompt, reply, |_| {}).await, client) });
+            }
+            for (call, _) in timeout(TIMEOUT, calling.join_all()).await? {
+                testbed.calls.push(call?);
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    async fn peak_for_each(
+        &mut self,
+        clients: u32,
+        work: impl AsyncFnOnce(&mut Self) -> Result<()>,
+    ) -> Result<f64> {
+        // The first call forgets the peak of the proxy's start.
+        self.instance.processes.take_peak_memory()?;
+        let before = self.instance.processes.take_peak_memory()?;
+        work(self).await?;
+        let grown = self.instance.processes.take_peak_memory()? - before;
         self.check_counts().await?;
-        Ok(grown / f64::from(workload.clients))
+        Ok(grown / f64::from(clients))
     }
 
     /// Measures the workload's start, until every stream has had a token.

@@ -56,10 +56,10 @@ impl<'a, R: Responder> Response<'a, R> {
     async fn send(mut self) -> Result<Stage> {
         match self.exchange.reply {
             Reply::Stream(stream) => self.stream(stream).await,
-            Reply::Whole { tokens } => {
-                self.exchange.transfer.send_modify(|transfer| transfer.tokens = tokens);
-                let body = self.answer.whole(tokens);
-                self.whole(200, body.as_bytes()).await
+            Reply::Whole { tokens } => self.completion(tokens).await,
+            Reply::Late(due) => {
+                sleep_until(due).await;
+                self.completion(1).await
             }
             Reply::Overloaded => self.whole(503, br#"{"error":{"message":"busy"}}"#).await,
             Reply::Garbage => {
@@ -72,6 +72,12 @@ impl<'a, R: Responder> Response<'a, R> {
             }
             Reply::Silence => Ok(self.stay_silent().await),
         }
+    }
+
+    async fn completion(&mut self, tokens: u64) -> Result<Stage> {
+        self.exchange.transfer.send_modify(|transfer| transfer.tokens = tokens);
+        let body = self.answer.whole(tokens);
+        self.whole(200, body.as_bytes()).await
     }
 
     async fn whole(&mut self, status: u16, body: &[u8]) -> Result<Stage> {
