@@ -7,7 +7,7 @@ use aws_lc_rs::digest::{Digest, SHA256, digest};
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
 use hyper::HeaderMap;
-use serde_json::Value;
+use serde_json::value::RawValue;
 
 use super::rules::Rules;
 use crate::config::{LabelForm, LabelSource};
@@ -135,8 +135,7 @@ pub(super) fn non_empty<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a [u
 /// `name` must be in lower case. A head has few headers, so a scan costs less than the map's own
 /// lookup, which parses and hashes the name.
 pub(super) fn first_value<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a [u8]> {
-    let key = headers.keys().find(|key| key.as_str() == name)?;
-    headers.get(key).map(|value| value.as_bytes())
+    headers.iter().find(|(key, _)| key.as_str() == name).map(|(_, value)| value.as_bytes())
 }
 
 fn of_header(form: &LabelForm, value: &[u8]) -> Option<String> {
@@ -152,14 +151,21 @@ fn of_claim(form: &LabelForm, value: &[u8], claim: &str) -> Option<String> {
     let token = str::from_utf8(value).ok()?.split_ascii_whitespace().next_back()?;
     let [_, payload, _] = token.splitn(4, '.').collect::<Vec<_>>()[..] else { return None };
     let payload = URL_SAFE_NO_PAD.decode(payload.trim_end_matches('=')).ok()?;
-    let claims: Value = serde_json::from_slice(&payload).ok()?;
+    let claims = str::from_utf8(&payload).ok()?;
     // A claim's own name is often a URL, so its dots are a path only if there is no such name.
-    let nested = || claim.split('.').try_fold(&claims, |object, key| object.get(key));
-    let text = claims.get(claim).or_else(nested)?.as_str().filter(|text| !text.is_empty())?;
+    let nested = || claim.split('.').try_fold(claims, member);
+    let text = member(claims, claim).or_else(nested)?;
+    let text = serde_json::from_str(text).ok().filter(|text: &String| !text.is_empty())?;
     Some(match form {
         LabelForm::Plain => unless_credential(text.as_bytes()),
         LabelForm::Hashed { .. } => show_hash(form, digest(&SHA256, text.as_bytes())),
     })
+}
+
+/// The JSON of an object's member. The others are only skipped, which costs far less than a tree.
+fn member<'a>(object: &'a str, key: &str) -> Option<&'a str> {
+    let members: BTreeMap<String, &RawValue> = serde_json::from_str(object).ok()?;
+    members.get(key).map(|value| value.get())
 }
 
 fn of_field(form: &LabelForm, value: FieldValue) -> String {
