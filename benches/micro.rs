@@ -125,11 +125,11 @@ fn scrape_of_20_models(bencher: Bencher<'_, '_>, part: &str) {
     }
 }
 
-fn opened(path: &str) -> Meter {
+fn opened(path: &str) -> Box<Meter> {
     Meter::new(Route::find(path).unwrap(), &|_| None, &Default::default(), None)
 }
 
-fn answered(path: &str, content_type: &'static str) -> Meter {
+fn answered(path: &str, content_type: &'static str) -> Box<Meter> {
     let mut meter = opened(path);
     let headers = |name: &str| (name == "content-type").then_some(content_type.as_bytes());
     meter.response_head(Moment::default(), 200, &headers, &mut Faultless);

@@ -16,7 +16,7 @@ use super::wire::Request;
 
 /// A request that has its outcome, and may still wait for a tokenizer to count its text.
 pub struct Ended {
-    meter: Meter,
+    meter: Box<Meter>,
     conclusion: Conclusion,
 }
 
@@ -48,7 +48,7 @@ pub struct Context {
 }
 
 impl Ended {
-    pub(super) fn new(meter: Meter, conclusion: Conclusion) -> Self {
+    pub(super) fn new(meter: Box<Meter>, conclusion: Conclusion) -> Self {
         Self { meter, conclusion }
     }
 

@@ -70,12 +70,14 @@ struct ResponseHead {
 
 impl Meter {
     /// With a `text_budget`, the prompt and the answer are kept for a tokenizer.
+    ///
+    /// A meter is large and changes hands several times, so it is boxed.
     pub fn new(
         route: Route,
         headers: Headers<'_>,
         decoders: &DecoderBudgets,
         text_budget: Option<&Budget>,
-    ) -> Self {
+    ) -> Box<Self> {
         let length = headers("content-length").and_then(|n| str::from_utf8(n).ok()?.parse().ok());
         let is_countable = route.operation().is_countable();
         let text_budget = text_budget.filter(|_| is_countable);
@@ -85,7 +87,7 @@ impl Meter {
         if !is_countable && let Some(content_type) = headers("content-type") {
             request.allow_form(content_type);
         }
-        Self {
+        Box::new(Self {
             request,
             prompt: PromptCopy::new(text_budget, length),
             criteria: None,
@@ -100,7 +102,7 @@ impl Meter {
             was_sent: true,
             server: None,
             response_decoders: decoders.responses.clone(),
-        }
+        })
     }
 
     pub fn request(&self) -> &Request {
@@ -325,7 +327,7 @@ impl Meter {
     }
 
     /// Decides the outcome. A request that has no class yet is judged by `objectives`.
-    pub fn end(mut self, objectives: Objectives) -> Ended {
+    pub fn end(mut self: Box<Self>, objectives: Objectives) -> Ended {
         let criteria = self.criteria_or(objectives);
         self.criteria = Some(criteria);
         let (ending, at) = self.ending.unwrap_or((Ending::ClientLeft, self.answer.last_byte()));

@@ -35,7 +35,7 @@ use crate::base::budget::Budget;
 
 /// Calls a meter in the order in which the proxy does.
 struct Exchange {
-    meter: Meter,
+    meter: Box<Meter>,
     objectives: Objectives,
     waits: ClientWait,
     paused: Duration,

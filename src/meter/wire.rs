@@ -48,8 +48,10 @@ pub type Headers<'a> = &'a dyn Fn(&str) -> Option<&'a [u8]>;
 
 /// Whether a `Content-Type` names this media type, with any parameters.
 fn has_media_type(content_type: &[u8], name: &str) -> bool {
-    let media_type = content_type.split(|&byte| byte == b';').next().unwrap_or_default();
-    media_type.trim_ascii().eq_ignore_ascii_case(name.as_bytes())
+    content_type.trim_ascii_start().split_at_checked(name.len()).is_some_and(|(start, rest)| {
+        matches!(rest.trim_ascii_start(), [] | [b';', ..])
+            && start.eq_ignore_ascii_case(name.as_bytes())
+    })
 }
 
 /// The value of a parameter in a header such as `form-data; name="model"`, without its quotes.

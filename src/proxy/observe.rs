@@ -174,7 +174,7 @@ impl Observed {
 ///
 /// The moments that it is given are those of its stopwatch, which may have started before it.
 pub(super) struct Observation {
-    meter: Meter,
+    meter: Box<Meter>,
     /// `None` until the request shows that it is inference. On some paths its body must.
     metrics: Option<RequestMetrics>,
     rules: Arc<Rules>,

@@ -92,28 +92,20 @@ impl Endpoint {
     }
 
     /// Opens a stream. `protocol` is the one that is offered in the TLS handshake.
+    ///
+    /// The steps that a plain connection skips are large, so they are boxed.
     pub async fn connect(&self, protocol: &[u8]) -> Result<Stream, HeadError> {
         if let Some(path) = &self.config.origin.value.unix_path {
             return connect_unix(path).await;
         }
         let mut tcp = self.dialer.dial(self.connect_timeout()).await?;
         if self.config.proxy.is_some() {
-            connect_through_proxy(&mut tcp, &self.config.origin.value).await?;
+            Box::pin(connect_through_proxy(&mut tcp, &self.config.origin.value)).await?;
         }
-        let Some((config, name)) = &self.tls else { return Ok(Stream::Plain(tcp)) };
-
-        let mut config = config.clone();
-        config.alpn_protocols = vec![protocol.into()];
-        let connector = TlsConnector::from(Arc::new(config));
-        let name = name.clone();
-        // `connect` makes its keys at once, so it too is called on the handshakes' thread.
-        let tls = tls::handshake(async move { connector.connect(name, tcp).await }).await;
-        let tls = tls.map_err(|error| tls_failure(&error))?;
-        if protocol == tls::HTTP2 && tls.get_ref().1.alpn_protocol() != Some(tls::HTTP2) {
-            let detail = "it does not offer HTTP/2; set http2 = false";
-            return Err(HeadError::new(ErrorCode::TlsFailed, detail));
+        match &self.tls {
+            Some((config, name)) => Box::pin(secure(tcp, config, name, protocol)).await,
+            None => Ok(Stream::Plain(tcp)),
         }
-        Ok(Stream::Tls(Box::new(tls.into())))
     }
 
     pub(super) fn connect_timeout(&self) -> Duration {
@@ -228,6 +220,26 @@ async fn connect_through_proxy(tcp: &mut TcpStream, origin: &Origin) -> Result<(
         Err(error) => format!("the proxy gave no valid answer to CONNECT: {error}"),
     };
     Err(HeadError::new(ErrorCode::ConnectFailed, detail))
+}
+
+async fn secure(
+    tcp: TcpStream,
+    config: &ClientConfig,
+    name: &ServerName<'static>,
+    protocol: &[u8],
+) -> Result<Stream, HeadError> {
+    let mut config = config.clone();
+    config.alpn_protocols = vec![protocol.into()];
+    let connector = TlsConnector::from(Arc::new(config));
+    let name = name.clone();
+    // `connect` makes its keys at once, so it too is called on the handshakes' thread.
+    let tls = tls::handshake(async move { connector.connect(name, tcp).await }).await;
+    let tls = tls.map_err(|error| tls_failure(&error))?;
+    if protocol == tls::HTTP2 && tls.get_ref().1.alpn_protocol() != Some(tls::HTTP2) {
+        let detail = "it does not offer HTTP/2; set http2 = false";
+        return Err(HeadError::new(ErrorCode::TlsFailed, detail));
+    }
+    Ok(Stream::Tls(Box::new(tls.into())))
 }
 
 fn tls_failure(error: &io::Error) -> HeadError {

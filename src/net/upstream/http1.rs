@@ -322,7 +322,7 @@ fn head_length(bytes: &[u8]) -> Option<usize> {
 
 /// A quick test that keeps the gate open for most other responses. The parsed head decides.
 fn mentions_chunked(head: &[u8]) -> bool {
-    memchr::memmem::find(head, b"chunked").is_some()
+    memchr_iter(b'k', head).any(|at| head[at.saturating_sub(4)..].starts_with(b"chunked"))
 }
 
 /// Whether the body is chunked, and has nothing that the relay leaves to hyper.

@@ -144,9 +144,9 @@ impl<B: PutBack> UpstreamPool<B> {
                     let connection = Http1Connection::new(socket, Duration::MAX);
                     Ok(self.lend(Connection::Http1(connection), Instant::now()))
                 }
-                ConnectionKind::SharedHttp2 => self.connect_shared(endpoint).await,
+                ConnectionKind::SharedHttp2 => Box::pin(self.connect_shared(endpoint)).await,
                 ConnectionKind::UnsharedHttp2 => {
-                    Ok(self.share(self.connect_http2(endpoint).await?, Instant::now()))
+                    Ok(self.share(Box::pin(self.connect_http2(endpoint)).await?, Instant::now()))
                 }
             }
         };
