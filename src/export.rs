@@ -3,7 +3,6 @@
 //! A sink may be called on a traffic thread, so it never blocks. Slow work belongs behind a
 //! [`Queue`](crate::base::queue::Queue), and what does not fit there is dropped and counted.
 
-mod estimates;
 mod forecast;
 pub mod log;
 pub mod metrics;
@@ -16,7 +15,6 @@ use std::time::{Duration, Instant};
 
 use crate::analysis::row::{NameIds, Row};
 use crate::meter::record::Record;
-use estimates::EstimateWarnings;
 pub use forecast::Forecaster;
 use log::RequestLog;
 use otlp::{SpanExporter, SpanOrigin};
@@ -24,7 +22,6 @@ pub use recent::{Brief, Recent};
 
 /// Every receiver of finished records, other than the metrics.
 pub struct Sinks {
-    estimates: EstimateWarnings,
     log: RequestLog,
     recent: Recent,
     forecaster: Forecaster,
@@ -38,7 +35,7 @@ impl Sinks {
         forecaster: Forecaster,
         spans: Option<SpanExporter>,
     ) -> Self {
-        Self { estimates: EstimateWarnings::default(), log, recent, forecaster, spans }
+        Self { log, recent, forecaster, spans }
     }
 
     /// Lets this many open requests end at once without the loss of a line.
@@ -50,7 +47,6 @@ impl Sinks {
     ///
     /// `arrival` is the record's time on a clock that nobody can set.
     pub fn publish(&self, record: Record, arrival: Instant, span: Option<SpanOrigin>) {
-        self.estimates.check(&record);
         let row = Row::new(&record, record.verdict, NameIds::default());
         self.forecaster.add(&record, row, arrival);
         self.recent.add(&record, &row, arrival);

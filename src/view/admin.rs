@@ -7,7 +7,7 @@ mod history;
 mod lists;
 mod status;
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::convert::Infallible;
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -32,6 +32,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{MissedTickBehavior, interval, sleep};
 use tokio_util::sync::CancellationToken;
+use tracing::warn;
 
 use crate::analysis::diagnosis::Incident;
 use crate::base::queue::in_background;
@@ -39,8 +40,9 @@ use crate::export::Recent;
 use crate::export::metrics::{self, Format, Metrics, Scraper};
 use crate::meter::record::Fault;
 use crate::net;
+use crate::proxy::discovery::Gap;
 use crate::proxy::{Lister, Proxy};
-use diagnosis::{Diagnoser, Diagnosis};
+use diagnosis::{Diagnoser, Diagnosis, Health};
 use documents::{Documents, write_politely};
 use history::History;
 use lists::ListingCache;
@@ -125,6 +127,7 @@ impl Admin {
 
     async fn diagnose(self: Arc<Self>) {
         let mut diagnoser = Diagnoser::new(Instant::now());
+        let mut warned = HashSet::new();
         let mut ticks = interval(diagnosis::INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
@@ -144,7 +147,20 @@ impl Admin {
                 (Diagnosis::healthy(&self.proxy.loaded().config), Diagnoser::new(Instant::now()))
             });
             diagnosis.publish(&self.metrics);
+            for Health { name, has_estimates, .. } in &diagnosis.upstreams {
+                if *has_estimates && warned.insert(name.clone()) {
+                    self.warn_of_estimates(name);
+                }
+            }
             self.diagnosis.store(diagnosis.into());
+        }
+    }
+
+    fn warn_of_estimates(&self, upstream: &str) {
+        let loaded = self.proxy.loaded();
+        let server = loaded.servers().iter().find(|it| *it.endpoint.config.name == *upstream);
+        if let Some(advice) = server.and_then(|server| server.known().advice(Gap::ExactCounts)) {
+            warn!("upstream {upstream:?}: {advice}");
         }
     }
 

@@ -81,11 +81,12 @@ async fn the_exit_waits_for_the_counts() {
 }
 
 #[tokio::test]
-async fn without_one_the_first_estimate_for_a_model_names_the_cures() {
+async fn without_one_the_first_estimate_for_an_upstream_names_the_cures() {
     let mut tap = Tap::start(Upstream::new().serving(|_| events(&(pieces() + STOP))));
     for _ in 0..2 {
         tap.ask(chat()).await;
         tap.logs(json!({"output_tokens": 3, "output_tokens_source": "estimate"})).await;
+        tap.says("are estimates").await;
     }
     tap.stop().await;
     assert_eq!(
