@@ -2,6 +2,7 @@
 
 #[cfg(target_os = "linux")]
 mod arrival;
+pub mod lists;
 pub mod reuse_port;
 mod socket;
 mod stream;

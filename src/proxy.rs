@@ -147,6 +147,15 @@ impl LoadedConfig {
         &self.servers
     }
 
+    /// The upstream with the name and the URL of `other`, which is from another configuration.
+    fn same_server(&self, other: &Server) -> Option<&Arc<Server>> {
+        let other = &other.endpoint.config;
+        self.servers.iter().find(|server| {
+            let own = &server.endpoint.config;
+            own.name == other.name && own.origin.value == other.origin.value
+        })
+    }
+
     /// The first upstream that matches. `listen` is `None` for a request to the main port.
     fn route(&self, listen: Option<SocketAddr>, host: &str, path: &str) -> Option<&Arc<Server>> {
         self.servers.iter().find(|server| {

@@ -6,9 +6,9 @@
 //! ```text
 //!     ┌──────────── ReturnedUnsent, Refused ───────────┐
 //!     ▼                                                │
-//! Admitted ──Dial──▶ Connecting ────────Send────────▶ Sent ──Head──▶ Receiving
+//! Admitted ───────────────────Send──────────────────▶ Sent ──Head──▶ Receiving
 //!
-//! any of those four ──overdue Tick, UploadBroken, Shutdown──▶ Aborting
+//! any of those three ──overdue Tick, UploadBroken, Shutdown──▶ Aborting
 //!         │                                                      │
 //!         └────────────────────── Close ◀────────────────────────┘
 //!              the upload still runs│ otherwise
@@ -38,10 +38,8 @@ pub struct Lifecycle {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
-    /// The request's head has arrived.
+    /// The request's head has arrived, and no byte has left.
     Admitted,
-    /// A new connection to the upstream is being made. No byte has left.
-    Connecting,
     /// The request has been handed to a connection.
     Sent {
         reused: bool,
@@ -72,8 +70,6 @@ pub enum Upload {
 /// Something that happens to an exchange.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
-    /// The pool has no connection, so a new one is made.
-    Dial,
     Send {
         reused: bool,
     },
@@ -140,8 +136,7 @@ impl Lifecycle {
             }
             (State::Discarding, _) => None,
 
-            (State::Admitted, Event::Dial) => self.enter(State::Connecting),
-            (State::Admitted | State::Connecting, Event::Send { reused }) => {
+            (State::Admitted, Event::Send { reused }) => {
                 self.was_sent = true;
                 self.enter(State::Sent { reused })
             }

@@ -57,11 +57,7 @@ impl Discovery {
     pub fn hand_over(&self, next: &LoadedConfig) {
         let running = self.running.borrow().clone();
         for new in next.servers().iter().filter(|new| new.endpoint.config.discover) {
-            let is_same = |old: &&Arc<Server>| {
-                let (old, new) = (&old.endpoint.config, &new.endpoint.config);
-                old.name == new.name && old.origin.value == new.origin.value
-            };
-            if let Some(old) = running.servers().iter().find(is_same).map(|old| old.known()) {
+            if let Some(old) = running.same_server(new).map(|old| old.known()) {
                 new.learn(old.revealed.clone(), old.loaded());
             }
         }

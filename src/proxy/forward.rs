@@ -158,7 +158,7 @@ async fn send(
         let mut connection = match idle {
             Some(connection) => connection,
             // A handshake's future is large and few requests need one, so it is boxed.
-            None => Box::pin(connect(exchange, server, &pool, kind, request.body_mut())).await?,
+            None => Box::pin(connect(server, &pool, kind, request.body_mut())).await?,
         };
         if may_relay {
             connection.stop_after_head();
@@ -182,13 +182,11 @@ async fn send(
 }
 
 async fn connect(
-    exchange: &Rc<Exchange>,
     server: &Server,
     pool: &UpstreamPool<RequestBody>,
     kind: ConnectionKind,
     body: &mut RequestBody,
 ) -> Result<PooledConnection<RequestBody>, ErrorCode> {
-    exchange.handle(Event::Dial);
     tokio::select! {
         biased;
         connected = pool.connect(&server.endpoint, kind) => {

@@ -15,6 +15,7 @@ use memchr::memmem;
 
 use crate::config::Origin;
 use crate::meter::record::ErrorCode;
+use crate::net::lists::{has_token, tokens};
 use crate::net::upstream::Endpoint;
 
 /// Whether a request asks to turn its connection into a tunnel.
@@ -222,18 +223,6 @@ fn join_cookies(headers: &mut HeaderMap) {
     {
         headers.insert(COOKIE, joined);
     }
-}
-
-fn has_token(headers: &HeaderMap, name: &HeaderName, wanted: &str) -> bool {
-    tokens(headers, name).any(|token| is_any(token, [wanted]))
-}
-
-fn tokens<'a>(
-    headers: &'a HeaderMap,
-    name: &HeaderName,
-) -> impl Iterator<Item = &'a [u8]> + use<'a> {
-    let lists = headers.get_all(name).into_iter();
-    lists.flat_map(|list| list.as_bytes().split(|&byte| byte == b',')).map(<[u8]>::trim_ascii)
 }
 
 fn is_any<const N: usize>(token: &[u8], words: [&str; N]) -> bool {

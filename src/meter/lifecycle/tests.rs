@@ -26,8 +26,7 @@ fn expected(state: State, event: Event) -> (State, Option<Action>) {
         (Aborting(first), Close(_)) => (Finished, Some(EndAndRecord(first))),
         (Aborting(_), STUCK_CLIENT) => (state, Some(DropClient)),
         (Aborting(_), _) => (state, None),
-        (Admitted, Dial) => (Connecting, None),
-        (Admitted | Connecting, Send { reused }) => (Sent { reused }, None),
+        (Admitted, Send { reused }) => (Sent { reused }, None),
         (Sent { reused: true }, ReturnedUnsent) | (Sent { .. }, Refused) => {
             (Admitted, Some(Resend))
         }
@@ -113,12 +112,12 @@ fn a_wait_for_the_client_counts_toward_no_timeout_of_the_upstream() {
 fn a_request_counts_as_sent_unless_its_connection_handed_it_back() {
     let mut lifecycle = Lifecycle::new();
     assert!(!lifecycle.was_sent());
-    let events = [Send { reused: true }, ReturnedUnsent, Dial, Send { reused: false }, Shutdown];
+    let events = [Send { reused: true }, ReturnedUnsent, Send { reused: false }, Shutdown];
     let was_sent = events.map(|event| {
         lifecycle.handle(event);
         lifecycle.was_sent()
     });
-    assert_eq!(was_sent, [true, false, false, true, true]);
+    assert_eq!(was_sent, [true, false, true, true]);
 }
 
 #[test]
@@ -152,9 +151,8 @@ const STUCK_CLIENT: Event = tick(12, Duration::from_secs(11));
 const TIMED_OUT: Ending = Ending::Failed(ErrorCode::ConnectTimeout);
 const OVERLOADED: Ending = Ending::Failed(ErrorCode::Overloaded);
 
-const STATES: [State; 9] = [
+const STATES: [State; 8] = [
     Admitted,
-    Connecting,
     Sent { reused: false },
     Sent { reused: true },
     Receiving { last_byte: at(1) },
@@ -164,8 +162,7 @@ const STATES: [State; 9] = [
     Finished,
 ];
 
-const EVENTS: [Event; 20] = [
-    Dial,
+const EVENTS: [Event; 19] = [
     Send { reused: false },
     Send { reused: true },
     ReturnedUnsent,

@@ -28,6 +28,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{MAX_RESPONSE_HEAD, PutBack, SendError, UpstreamBody};
 use crate::base::counter::SharedGuard;
+use crate::net::lists::{has_token, tokens};
 use crate::net::{Stream, with_read_buffer};
 
 /// A connection that carries one request at a time. Dropping it closes it at once.
@@ -55,7 +56,7 @@ impl<B: PutBack> Http1Connection<B> {
         }
         if self.stopped_at().is_none() || !is_plainly_chunked(response.headers()) {
             self.resume();
-        } else if has_connection_close(response.headers()) {
+        } else if has_token(response.headers(), &CONNECTION, "close") {
             self.keep_alive = Duration::ZERO;
         }
         Ok(response.map(UpstreamBody::Http1))
@@ -333,25 +334,13 @@ fn is_plainly_chunked(headers: &HeaderMap) -> bool {
             .all(|name| !headers.contains_key(name))
 }
 
-fn has_connection_close(headers: &HeaderMap) -> bool {
-    list_items(headers, &CONNECTION).any(|token| token.trim().eq_ignore_ascii_case("close"))
-}
-
-/// The comma-separated items of all headers with this name.
-fn list_items<'a>(
-    headers: &'a HeaderMap,
-    name: &HeaderName,
-) -> impl Iterator<Item = &'a str> + use<'a> {
-    let lists = headers.get_all(name).into_iter().filter_map(|list| list.to_str().ok());
-    lists.flat_map(|list| list.split(','))
-}
-
 /// How long the connection may safely be idle after a response, if its headers tell.
 fn keep_alive(headers: &HeaderMap) -> Option<Duration> {
     if closes_unannounced(headers) {
         return Some(Duration::ZERO);
     }
-    let mut parameters = list_items(headers, &KEEP_ALIVE).filter_map(|it| it.split_once('='));
+    let mut parameters =
+        tokens(headers, &KEEP_ALIVE).filter_map(|it| str::from_utf8(it).ok()?.split_once('='));
     let (_, seconds) = parameters.find(|(name, _)| name.trim().eq_ignore_ascii_case("timeout"))?;
     let timeout = Duration::from_secs(seconds.trim_matches([' ', '"']).parse().ok()?);
     Some(timeout - KEEP_ALIVE_MARGIN.min(timeout / 2))

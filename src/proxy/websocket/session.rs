@@ -189,12 +189,7 @@ impl Session {
         }
         self.rules = loaded.rules.clone();
         self.client_values = ClientValues::new(&self.handshake.headers, &self.rules);
-        let old = &self.handshake.server.endpoint.config;
-        let same = loaded.servers().iter().find(|server| {
-            let new = &server.endpoint.config;
-            new.name == old.name && new.origin.value == old.origin.value
-        });
-        if let Some(server) = same {
+        if let Some(server) = loaded.same_server(&self.handshake.server) {
             self.handshake.server = server.clone();
         }
     }
