@@ -126,12 +126,10 @@ impl Label {
             }
             (true, None, None, Some(FieldPath(path))) => LabelSource::Field(path),
             (false, ..) => {
-                return Err(location.error("a label here has a `header`, and no `field`"));
+                return Err(location.error("give it a `header`, and no `field`"));
             }
             (true, ..) => {
-                return Err(
-                    location.error("a label here has a `field`, and no `header` or `claim`")
-                );
+                return Err(location.error("give it a `field`, and no `header` or `claim`"));
             }
         };
         if hash && plain {

@@ -118,7 +118,7 @@ async fn a_wrong_label_is_refused_without_quoting_a_credential() {
         ("a = { header = 'cookie', plain = true }", "cookie holds a credential"),
         ("a = { header = 'x-a', plain = true, hash = true }", "contradict"),
         ("a = { header = 'x-a', hsah = true }", "did you mean `hash`?"),
-        ("a = { hash = true }", "labels.headers.a.header: it is missing"),
+        ("a = { hash = true }", "labels.headers.a: give it a `header`"),
         ("a = { header = 'x-a', hash = true, names = { 98765 = 'b' } }", "is no hash"),
         ("a = 'Authorization: Bearer 98765'", "no header name"),
         ("[[slo]]\nname = 'a'\nmatch.header.apikey = 98765", "in quotes"),
