@@ -47,7 +47,7 @@ fn every_flag_and_variable_is_documented() {
         ("", &["configuration"][..]),
         ("check", &["configuration"]),
         ("report", &["reports", "configuration"]),
-        ("compare", &["analysis", "reports", "configuration"]),
+        ("compare", &["reports", "configuration"]),
         ("budget", &["reports"]),
     ] {
         let text: String = pages.iter().map(|page| read(format!("docs/{page}.md"))).collect();
