@@ -23,7 +23,7 @@ pub struct EventBuilder {
     pub delta: Delta,
     /// The value of [`Field::Type`].
     pub type_name: SmallVec<[u8; 32]>,
-    /// The value of [`Field::Flag`].
+    /// The value of [`Field::Flag`], or what a `PartType` or a `PassType` has said.
     pub flag: bool,
     /// Whether the document has shown itself to be in this dialect.
     pub is_recognised: bool,
@@ -412,6 +412,7 @@ pub enum Field {
     Sealed,
     /// An object with the counts of one of the model's passes over a request.
     Pass,
+    /// The name of a `Pass`'s type, which tells whether it was a compaction.
     PassType,
     /// The name of a class, which shows that the server classifies.
     Label,

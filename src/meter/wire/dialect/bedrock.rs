@@ -2,10 +2,11 @@
 
 use super::*;
 use super::{anthropic, openai};
+use crate::meter::wire::json::Keys;
 
 pub static CONVERSE: Dialect = Dialect {
     body: Body::DocumentsOrBytes,
-    ..Dialect::new(Api::BedrockConverse, CONVERSE_DOCUMENT, finish_converse)
+    ..Dialect::new(Api::BedrockConverse, Object(CONVERSE_KEYS), finish_converse)
 };
 
 pub static INVOKE: Dialect = Dialect {
@@ -16,25 +17,24 @@ pub static INVOKE: Dialect = Dialect {
         ("x-amzn-bedrock-cache-write-input-token-count", Counter::ExtraInput),
         ("x-amzn-bedrock-output-token-count", Counter::Output),
     ],
-    ..Dialect::new(Api::BedrockInvoke, INVOKE_DOCUMENT, finish_invoke)
+    ..Dialect::new(Api::BedrockInvoke, Object(KEYS), finish_invoke)
 };
 
 /// A stream has no terminal event. It ends with `messageStop`, but its counts come after that.
-const CONVERSE_DOCUMENT: Shape<Field> = Object(&[
+const CONVERSE_KEYS: Keys<Field> = KEYS.split_at(9).0;
+
+/// No two families give a key different meanings, so one table serves them all.
+const KEYS: Keys<Field> = &[
+    // The nine keys of Converse, in which Nova speaks too.
     ("contentBlockDelta", BLOCK_EVENT),
     ("contentBlockStart", BLOCK_EVENT),
     ("contentBlockStop", Value(Marker)),
     ("messageStart", Value(Marker)),
-    ("messageStop", MESSAGE_STOP),
-    ("metadata", METADATA),
-    // The keys below are those of an answer that is not streamed.
-    ("output", OUTPUT),
+    ("messageStop", Group(Marker, &[("stopReason", Value(Finish))])),
+    ("metadata", Group(Marker, &[("usage", USAGE)])),
+    ("output", Object(&[("message", Object(&[("content", Array(&BLOCK))]))])),
     ("stopReason", Value(Finish)),
     ("usage", USAGE),
-]);
-
-/// No two families give a key different meanings, so one table serves them all.
-const INVOKE_DOCUMENT: Shape<Field> = Object(&[
     // Anthropic.
     ("type", Value(Type)),
     ("delta", anthropic::DELTA),
@@ -42,15 +42,6 @@ const INVOKE_DOCUMENT: Shape<Field> = Object(&[
     ("message", anthropic::MESSAGE_START),
     ("content", Array(&anthropic::BLOCK)),
     ("completion", Text(Answer)),
-    // Nova, in the words of Converse.
-    ("contentBlockDelta", BLOCK_EVENT),
-    ("contentBlockStart", BLOCK_EVENT),
-    ("contentBlockStop", Value(Marker)),
-    ("messageStart", Value(Marker)),
-    ("messageStop", MESSAGE_STOP),
-    ("metadata", METADATA),
-    ("output", OUTPUT),
-    ("stopReason", Value(Finish)),
     // OpenAI, and those that imitate it.
     ("choices", List(Marker, &CHOICE)),
     // Llama.
@@ -73,16 +64,12 @@ const INVOKE_DOCUMENT: Shape<Field> = Object(&[
     // Several families, and Bedrock itself.
     ("id", Value(Id)),
     ("stop_reason", Value(Finish)),
-    ("usage", USAGE),
     ("error", ERROR),
     ("amazon-bedrock-guardrailAction", Value(Finish)),
     ("amazon-bedrock-invocationMetrics", METRICS),
-]);
+];
 
 const BLOCK_EVENT: Shape<Field> = Group(Marker, &[("delta", BLOCK), ("start", BLOCK)]);
-const MESSAGE_STOP: Shape<Field> = Group(Marker, &[("stopReason", Value(Finish))]);
-const METADATA: Shape<Field> = Group(Marker, &[("usage", USAGE)]);
-const OUTPUT: Shape<Field> = Object(&[("message", Object(&[("content", Array(&BLOCK))]))]);
 
 /// A block of content: its start, a delta, or the whole of it.
 const BLOCK: Shape<Field> = Object(&[

@@ -2,7 +2,7 @@
 //! and those whose responses are only timed.
 
 use super::native::{PREFILL_LATENCY, QUEUE_TIME};
-use super::openai::USAGE;
+use super::openai::{INPUT_DETAILS, USAGE};
 use super::*;
 
 pub static EMBEDDINGS: Dialect = vectors(Api::Embeddings);
@@ -35,7 +35,7 @@ const VECTORS: Shape<Field> = Object(&[
             ("input_tokens", count(Counter::Input)),
             ("cached_tokens", count(Counter::CachedInput)),
             ("total_tokens", count(Counter::Total)),
-            ("prompt_tokens_details", Object(&[("cached_tokens", count(Counter::CachedInput))])),
+            ("prompt_tokens_details", INPUT_DETAILS),
         ]),
     ),
     ("prompt_eval_count", count(Counter::Input)),
