@@ -32,8 +32,8 @@ pub(super) struct Choices {
     called_tool: bool,
     /// The unseen work of which the server told by the first output.
     unseen_at_start: Option<Unseen>,
-    /// Whether it told of any after that.
-    has_unseen_later: bool,
+    /// That of which it told afterwards.
+    unseen_later: Option<Unseen>,
 }
 
 impl Choices {
@@ -52,7 +52,7 @@ impl Choices {
         if self.first_output.is_none() {
             self.unseen_at_start = self.unseen_at_start.max(event.unseen);
         } else {
-            self.has_unseen_later |= event.unseen.is_some();
+            self.unseen_later = self.unseen_later.max(event.unseen);
         }
         // A count for the whole request says nothing about a choice that starts later.
         let may_count_first_output = event.usage_choice.is_some()
@@ -326,6 +326,14 @@ impl Choices {
             {
                 Hidden::Anywhere
             }
+            (_, TokenSource::Estimate | TokenSource::Tokenizer) if self.hides_work_amid_text() => {
+                // The count comes at the end, so a client that leaves early would make a fast
+                // model look slow.
+                if self.finished == 0 {
+                    return Tpot::default();
+                }
+                Hidden::Anywhere
+            }
             _ => Hidden::AtStart(0),
         };
         let spent =
@@ -359,11 +367,17 @@ impl Choices {
         }
     }
 
+    /// Whether the server has said that the text leaves out tokens that came after its start.
+    fn hides_work_amid_text(&self) -> bool {
+        [self.unseen_at_start, self.unseen_later].contains(&Some(Unseen::SummarisedThinking))
+            || (self.unseen_later.is_some() && self.shown_reasoning.events == 0)
+    }
+
     /// Which of the server's count of `tokens` the stream did not show.
     fn hidden_tokens(&self, tokens: u64) -> Hidden {
         let shows_reasoning = self.shown_reasoning.events > 0;
         let text = self.shown_reasoning.text;
-        let has_thought = self.unseen_at_start.is_some() || self.has_unseen_later;
+        let has_thought = self.unseen_at_start.is_some() || self.unseen_later.is_some();
         let guess = self.total.best_guess();
         // Servers strip the end token, and the markers around reasoning and calls.
         let markers = if self.called_tool { 48 } else { 16 };
@@ -374,14 +388,14 @@ impl Choices {
             // What was streamed is only a summary, which may have come at any point.
             Some(count) if shows_reasoning && count > most_shown => Hidden::Anywhere,
             Some(1..) if shows_reasoning => Hidden::AtStart(0),
-            Some(1..) if self.has_unseen_later => Hidden::Anywhere,
+            Some(1..) if self.unseen_later.is_some() => Hidden::Anywhere,
             Some(count @ 1..) => Hidden::AtStart(count),
             // Text tells nothing of the tokens of sound, pictures and ids.
             _ if self.has_media || !is_clearly_more(tokens, self.total.events) => {
                 Hidden::AtStart(0)
             }
             None if has_thought && !shows_reasoning => {
-                let is_before = !self.has_unseen_later && !self.opens_with_compaction();
+                let is_before = self.unseen_later.is_none() && !self.opens_with_compaction();
                 if is_before { Hidden::UncountedAtStart } else { Hidden::Anywhere }
             }
             None if has_thought && tokens > guess * 3 / 2 + markers => Hidden::Anywhere,
@@ -568,7 +582,10 @@ impl Amount {
     /// Each of these measures is too low for some kind of text, so the greatest counts.
     fn best_guess(self) -> u64 {
         let TextSize { bytes, words, non_ascii } = self.text;
-        self.events.max(words.max(non_ascii).into()).max(bytes.div_ceil(4))
+        // A character of three bytes, as in Chinese, is about a token. One of two, as in Russian, is
+        // far less, and only the former leave a byte over when each is given two.
+        let wide = bytes.saturating_sub(2 * u64::from(non_ascii)).min(non_ascii.into());
+        self.events.max(words.into()).max(wide).max(bytes.div_ceil(4))
     }
 
     /// Tokens seldom span words, four characters outside ASCII, or 16 bytes.

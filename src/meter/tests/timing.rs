@@ -334,6 +334,11 @@ fn thinking_beyond_what_was_shown_or_counted_on_the_way_leaves_no_tpot() {
 fn a_word_in_another_alphabet_is_not_estimated_by_its_letters() {
     let exchange = (0..10).fold(Exchange::stream(), |it, i| it.send(i * 50, said(" слово")));
     assert_logged!(exchange.send(450, finish(0)).end(450, Ending::Clean), { "output_tokens": 13 });
+    for (text, tokens) in [(" слово", 275), (" λέξη", 225), ("你好", 200)] {
+        let message = json!({ "content": text.repeat(100) });
+        let body = json!({ "choices": [{ "message": message, "finish_reason": "stop" }] });
+        assert_eq!(read(CHAT, "{}", JSON, body.to_string()).output_tokens, Some(tokens), "{text}");
+    }
 }
 
 fn said(text: &str) -> String {
@@ -342,7 +347,8 @@ fn said(text: &str) -> String {
 
 #[test]
 fn an_estimate_is_judged_as_the_best_guess() {
-    for (piece, tokens) in [("a", 1), (" a b c", 3), ("你好", 2), ("abcdefgh", 2)] {
+    for (piece, tokens) in [("a", 1), (" a b c", 3), ("你好", 2), ("abcdefgh", 2), ("дело", 2)]
+    {
         for (gap, verdict) in [(50 * tokens, Good), (50 * tokens + 1, SlowTokens)] {
             let exchange = Exchange::stream().judged_by(paced(50));
             let exchange = (0..10).fold(exchange, |it, i| it.send(i * gap, said(piece)));
@@ -384,6 +390,27 @@ fn thinking_without_a_count_leaves_no_tpot_and_excuses_no_slow_text() {
         assert_logged!(exchange.send(400, &end).end(400, Ending::Clean), {
             "tpot_seconds": null, "judged_tpot_seconds": 0.1, "verdict": "slow_tokens",
         }, kind);
+    }
+}
+
+#[test]
+fn a_stream_that_is_left_before_its_count_has_no_tpot_if_it_hid_its_thinking() {
+    let event = |kind: &str| sse(json!({ "type": format!("response.{kind}"), "delta": " a" }));
+    let thinks =
+        sse(json!({ "type": "response.output_item.added", "item": { "type": "reasoning" } }));
+    let summary = event("reasoning_summary_part.added") + &event("reasoning_summary_text.delta");
+    let (thought, text) = (event("reasoning_text.delta"), event("output_text.delta"));
+    for (first, second, tpot, verdict) in [
+        (thinks.clone() + &summary, summary, Value::Null, "excluded"),
+        (text.clone() + &thinks, text.clone(), Value::Null, "excluded"),
+        (thinks.clone() + &thought, thought, json!(5.0), "slow_tokens"),
+        (thinks + &text, text, json!(5.0), "slow_tokens"),
+    ] {
+        let exchange = Exchange::post("/v1/responses", STREAM).judged_by(paced(50));
+        let exchange = exchange.head(0, 200, SSE).send(0, &first).send(5000, second);
+        assert_logged!(exchange.end(5000, Ending::ClientLeft), {
+            "tpot_seconds": tpot, "verdict": verdict,
+        }, first);
     }
 }
 

@@ -83,6 +83,8 @@ impl Event {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Unseen {
     Thinking,
+    /// Thinking of which the answer is known to show only a summary.
+    SummarisedThinking,
     Compaction,
 }
 

@@ -6,7 +6,7 @@ mod reader;
 use super::json::Shape::{self, Array, Either, Group, List, Object, Raw};
 use super::json::{Keys, Value, Visitor};
 use super::route::{Apis, Condition, INVOKED, Route, StreamMode, TGI_OR_TEI};
-use super::text::Fingerprint;
+use super::text::{Fingerprint, JsonTextSize};
 use crate::meter::record::{Api, Operation, Purpose, name_from};
 use Field::*;
 
@@ -25,7 +25,7 @@ pub struct Request {
     /// among the ids.
     is_one_prompt: bool,
     max_tokens: Option<u32>,
-    prompt_bytes: u64,
+    prompt_size: JsonTextSize,
     token_ids: u64,
     body_bytes: u64,
     keys: SeenKeys,
@@ -61,7 +61,7 @@ impl Request {
             prompts: 0,
             is_one_prompt: false,
             max_tokens: None,
-            prompt_bytes: 0,
+            prompt_size: JsonTextSize::default(),
             token_ids: 0,
             body_bytes: 0,
             keys: SeenKeys::default(),
@@ -153,7 +153,7 @@ impl Request {
     /// Estimates the input as one token for every four bytes of the prompt's text, without images.
     /// If no prompt was found, the whole body counts.
     pub fn estimated_tokens(&self) -> u64 {
-        match (self.prompt_bytes, self.token_ids) {
+        match (self.prompt_size.bytes(), self.token_ids) {
             (0, 0) if !self.keys.item => self.body_bytes.div_ceil(4),
             (bytes, ids) => (bytes.div_ceil(4) + ids).max(1),
         }
@@ -237,7 +237,7 @@ impl Visitor<Field> for Request {
             Field::TextInput => self.text_input.get_or_insert_default().push(piece),
             _ => {}
         }
-        self.prompt_bytes += piece.len() as u64;
+        self.prompt_size.push(piece);
     }
 
     fn end(&mut self, field: Field) {

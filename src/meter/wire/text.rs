@@ -1,4 +1,4 @@
-//! Generated text, and the limit on how much of it is kept.
+//! The size of prompts and of generated text, and the limit on how much of it is kept.
 
 use std::ops::Add;
 
@@ -72,6 +72,34 @@ impl Text {
         }
         self.size = self.size + TextSize { bytes: piece.len() as u64, words, non_ascii };
         self.ends_in_word = last > b' ';
+    }
+}
+
+/// Measures text from its JSON source, which is faster than to unescape it. Python writes each
+/// character outside ASCII as `\uXXXX`, and those six bytes count as two.
+#[derive(Default)]
+pub(super) struct JsonTextSize {
+    source_bytes: u64,
+    escapes: u64,
+    last: u8,
+}
+
+impl JsonTextSize {
+    pub(super) fn push(&mut self, piece: &[u8]) {
+        let (Some(&first), Some(&last)) = (piece.first(), piece.last()) else { return };
+        let is_escape = |(&a, &b): (&u8, &u8)| u8::from((a == b'\\') & (b == b'u'));
+        self.escapes += u64::from(is_escape((&self.last, &first)));
+        // The compiler vectorises a sum that fits in a byte.
+        for (firsts, seconds) in piece.chunks(256).zip(piece[1..].chunks(256)) {
+            self.escapes += u64::from(firsts.iter().zip(seconds).map(is_escape).sum::<u8>());
+        }
+        self.source_bytes += piece.len() as u64;
+        self.last = last;
+    }
+
+    pub(super) fn bytes(&self) -> u64 {
+        // In `\\u` no digits follow, but there are still two bytes.
+        self.source_bytes.saturating_sub(4 * self.escapes).max(2 * self.escapes)
     }
 }
 

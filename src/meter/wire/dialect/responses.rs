@@ -3,9 +3,9 @@
 //! A stream gives the same content up to four times, each time in a larger unit. Some servers leave
 //! out the smaller units, so the content counts wherever it first appears.
 
-use super::openai::{USAGE, VLLM_TIMES};
+use super::openai::{INPUT_DETAILS, OUTPUT_DETAILS, USAGE, VLLM_TIMES};
 use super::*;
-use crate::meter::wire::event::Delta;
+use crate::meter::wire::event::{Delta, Unseen};
 
 pub static RESPONSES: Dialect = Dialect {
     stops_after_tools: true,
@@ -118,6 +118,10 @@ fn read_content(builder: &mut EventBuilder) -> Option<Unit> {
             builder.delta.tool.clear();
             Some(Unit::Delta)
         }
+        b"reasoning_summary_part.added" => {
+            builder.event.unseen = Some(Unseen::SummarisedThinking);
+            None
+        }
         b"content_part.done" | b"reasoning_part.done" | b"reasoning_summary_part.done" => {
             Some(Unit::Part)
         }
@@ -181,8 +185,8 @@ const REALTIME_EVENT: Shape<Field> = Object(&[
 const REALTIME_USAGE: Shape<Field> = Object(&[
     ("input_tokens", count(Counter::Input)),
     ("output_tokens", count(Counter::Output)),
-    ("input_token_details", Object(&[("cached_tokens", count(Counter::CachedInput))])),
-    ("output_token_details", Object(&[("reasoning_tokens", count(Counter::Reasoning))])),
+    ("input_token_details", INPUT_DETAILS),
+    ("output_token_details", OUTPUT_DETAILS),
     ("prompt_tokens", count(Counter::Input)),
     ("completion_tokens", count(Counter::Output)),
 ]);

@@ -298,6 +298,19 @@ mod tests {
     }
 
     #[test]
+    fn the_estimate_is_the_same_if_the_client_escapes_its_letters() {
+        for word in ["слово ", r"\u0441\u043b\u043e\u0432\u043e "] {
+            let body = format!(r#"{{"messages":[{{"content":"{}"}}]}}"#, word.repeat(100));
+            for size in [1, 7, body.len()] {
+                let route = Route::find("/v1/chat/completions").unwrap();
+                let mut reader = RequestReader::new(route, None, &Budget::new(0));
+                body.as_bytes().chunks(size).for_each(|piece| reader.feed(piece, |_| ()).unwrap());
+                assert_eq!(reader.request().estimated_tokens(), 275, "{word} {size}");
+            }
+        }
+    }
+
+    #[test]
     fn the_body_tells_what_an_invocation_is() {
         for (body, api) in [
             (r#"{"messages":[{}]}"#, "openai_chat"),
