@@ -10,7 +10,7 @@ use std::time::Duration;
 use tokentap::internals::base::budget::Budget;
 use tokentap::internals::meter::record::{Fault, Outcome, Record, Verdict};
 use tokentap::internals::meter::slo::{Class, Preset};
-use tokentap::internals::meter::wire::Route;
+use tokentap::internals::meter::wire::{FieldValue, Route, WantedField};
 use tokentap::internals::meter::{Context, Ending, Keep, Meter, Moment, Observer, Recount};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
@@ -24,27 +24,38 @@ fn play(path: &str, options: u8, exchange: &[u8], size: usize) -> (Record, Seen)
     let content_type = CONTENT_TYPES[usize::from(options & 3)].as_bytes();
     let ending = if options & 4 == 0 { Ending::Clean } else { Ending::ClientLeft };
     let keep = if options & 8 == 0 { Keep::Nothing } else { Keep::Everything };
+    let status = if options & 16 == 0 { 200 } else { 424 };
+    let has_ticks = options & 32 != 0;
     let objectives = Preset::MlperfInteractive.objectives();
     let budget = Budget::new(BUDGET);
     let mut seen = Seen::default();
 
     let mut meter =
         Meter::new(Route::find(path).unwrap(), &|_| None, &Default::default(), Some(&budget));
+    let path = ["metadata", "user"].map(String::from).into();
+    meter.look_for([WantedField { path, is_hashed: false }].into());
     let mut parts = exchange.split(|&byte| byte == 0);
     for piece in parts.next().unwrap_or_default().chunks(size) {
         meter.request_bytes(piece, &mut seen);
     }
+    seen.label = meter.take_fields().find_map(|(_, value)| match value {
+        FieldValue::Text(text) => Some(text),
+        FieldValue::Hash(_) => None,
+    });
     meter.request_end(keep);
     meter.classify(objectives);
     let mut at = Moment::default();
     meter.response_head(
         at,
-        200,
+        status,
         &|name| (name == "content-type").then_some(content_type),
         &mut seen,
     );
     for part in parts {
         at.elapsed += Duration::from_millis(100);
+        if has_ticks {
+            meter.progress(at);
+        }
         for piece in part.chunks(size) {
             meter.response_bytes(at, piece, &mut seen);
         }
@@ -74,15 +85,18 @@ fn play(path: &str, options: u8, exchange: &[u8], size: usize) -> (Record, Seen)
 }
 
 #[derive(Debug, Default, PartialEq)]
-struct Seen(Vec<Result<Duration, Fault>>);
+struct Seen {
+    gaps_and_faults: Vec<Result<Duration, Fault>>,
+    label: Option<String>,
+}
 
 impl Observer for Seen {
     fn gap(&mut self, gap: Duration) {
-        self.0.push(Ok(gap));
+        self.gaps_and_faults.push(Ok(gap));
     }
 
     fn fault(&mut self, fault: Fault) {
-        self.0.push(Err(fault));
+        self.gaps_and_faults.push(Err(fault));
     }
 }
 

@@ -25,7 +25,7 @@ use census::Census;
 use query::Judgement;
 pub use query::{Condition, Interval, Judge, Key, Query, TimeBound};
 pub use rows::read;
-use scan::Scanner;
+pub use scan::Scanner;
 pub use sorted::budget;
 
 #[derive(Debug, thiserror::Error)]
@@ -72,7 +72,7 @@ pub fn tail(path: &Path, max_bytes: u64, mut each: impl FnMut(Record)) -> io::Re
         file.skip_until(b'\n')?;
     }
     let mut source = Source::plain(io::Read::take(file, max_bytes));
-    let (mut block, mut scanner) = (Block::default(), Scanner::new());
+    let (mut block, mut scanner) = (Block::default(), Scanner::default());
     while source.fill(&mut block)? {
         for text in block.pieces().filter_map(|(_, text)| text.ok()) {
             scanner.read(text, |found| found.into_iter().for_each(|record| each(record.clone())));
@@ -112,7 +112,7 @@ fn collect(
 }
 
 fn work(files: &Files<'_>, query: &Query, collector: &mut impl Collector) -> Result<Census, Error> {
-    let (mut block, mut scanner) = (Block::default(), Scanner::new());
+    let (mut block, mut scanner) = (Block::default(), Scanner::default());
     let mut census = Census::new(query);
     let window = query.interval.window(None);
     while let Some(file) = files.next_block(&mut block)? {

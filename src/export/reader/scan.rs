@@ -28,12 +28,14 @@ pub struct Scanner {
     expected: Vec<ExpectedKey>,
 }
 
-impl Scanner {
-    pub fn new() -> Self {
+impl Default for Scanner {
+    fn default() -> Self {
         let record = serde_json::from_str(LEAST).expect("the constant is a record");
         Self { record, filled: u64::MAX >> (64 - FIELDS.len()), expected: Vec::new() }
     }
+}
 
+impl Scanner {
     /// Calls `each` with every record in the text, and with the reason for each that is unreadable.
     pub fn read(&mut self, text: &[u8], mut each: impl FnMut(Result<&Record, &str>)) {
         let mut checked = |found: Result<&Record, &str>| match found {
@@ -449,7 +451,7 @@ mod tests {
 
     #[test]
     fn every_field_of_a_record_is_known() {
-        let written = serde_json::to_value(Scanner::new().record).unwrap();
+        let written = serde_json::to_value(Scanner::default().record).unwrap();
         let mut known: Vec<_> = FIELDS.iter().map(|(name, _)| *name).collect();
         known.sort_unstable();
         assert_eq!(known, written.as_object().unwrap().keys().collect::<Vec<_>>());
@@ -457,7 +459,7 @@ mod tests {
 
     #[test]
     fn a_record_is_the_same_however_it_is_written_and_whatever_came_before() {
-        let (mut scanner, mut digest) = (Scanner::new(), Digest::default());
+        let (mut scanner, mut digest) = (Scanner::default(), Digest::default());
         for line in STORED.lines() {
             let record: Record = serde_json::from_str(line).unwrap();
             let mut value: Value = serde_json::from_str(line).unwrap();
@@ -469,7 +471,7 @@ mod tests {
                 assert_eq!(found, record);
                 assert_eq!(fingerprint(&found, &mut digest), fingerprint(&record, &mut digest));
             }
-            assert_eq!(scanned(&mut scanner, LEAST), Some(Scanner::new().record));
+            assert_eq!(scanned(&mut scanner, LEAST), Some(Scanner::default().record));
         }
     }
 
@@ -481,7 +483,7 @@ mod tests {
         ) {
             let line = LEAST.replace('}', &format!(r#","{field}":{number}}}"#));
             let by_serde = serde_json::from_str::<Record>(&line).ok();
-            let found = scanned(&mut Scanner::new(), &line);
+            let found = scanned(&mut Scanner::default(), &line);
             prop_assert!(found == by_serde || found.is_none() && number.len() > MAX_DIGITS);
         }
 
@@ -492,7 +494,7 @@ mod tests {
             removed in 0..3usize,
             added in r#"[a-z1-9"\\{},: .é-]{0,2}"#,
         ) {
-            let (mut scanner, mut digest) = (Scanner::new(), Digest::default());
+            let (mut scanner, mut digest) = (Scanner::default(), Digest::default());
             let before = scanned(&mut scanner, line).unwrap();
             let at = 1 + at.index(line.len() - 4);
             let changed = format!("{}{added}{}", &line[..at], &line[at + removed..]);
