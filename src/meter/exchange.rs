@@ -295,7 +295,9 @@ impl Meter {
             refusal.close();
         }
         if let Some(response) = &mut self.response {
-            let last_byte = self.answer.last_byte();
+            // What only the end reveals came with the last byte, unless a verdict has since gone by
+            // its absence. The record must bear that verdict out.
+            let last_byte = if self.verdict.is_some() { at } else { self.answer.last_byte() };
             let request = self.request.request();
             response
                 .finish(&mut |item: Item<'_>| self.answer.read(last_byte, item, request, observer));

@@ -601,3 +601,14 @@ fn recordings_of_real_servers_have_those_servers_times() {
         assert_eq!(times(&recording.replay(std::iter::empty()).0), expected, "{name}");
     }
 }
+
+#[test]
+fn a_last_line_without_an_ending_does_not_undo_a_miss_in_the_log() {
+    let objectives = Objectives { ttft: Some(Duration::from_millis(500)), ..Objectives::default() };
+    for line in ["garbage", said("a").trim_end()] {
+        let mut exchange = Exchange::stream().judged_by(objectives).send(400, line);
+        assert_eq!(exchange.progress(600).verdict, Some(Verdict::SlowStart));
+        let record = exchange.end(700, Ending::Clean);
+        assert_eq!(objectives.judge_again(&record), Verdict::SlowStart, "{line}");
+    }
+}
