@@ -17,7 +17,6 @@ pub use stretch::StretchLength;
 use super::forecast::is_probe;
 use super::row::{ClassCriteria, Row};
 use super::statistics::{Quantity, Rates, Summary, WorkTotals};
-use crate::meter::record::Operation;
 use crate::meter::slo::Class;
 use stretch::{Judgement, Replica, SAME_LOAD, StretchSet};
 
@@ -35,10 +34,7 @@ impl<'a> Load<'a> {
     /// has too few chats for a capacity.
     pub fn new(instances: &[&'a [Row]]) -> Self {
         let judged = instances.iter().map(|rows| &rows[..rows.partition_point(Row::is_judged)]);
-        let generates = |row: &Row| {
-            matches!(row.operation, None | Some(Operation::Chat | Operation::Completion))
-                && !is_probe(row)
-        };
+        let generates = |row: &Row| row.is_text() && !is_probe(row);
         let all: usize = judged.clone().map(<[Row]>::len).sum();
         let generating = judged.clone().flatten().filter(|row| generates(row)).count();
         if generating == all || generating < StretchLength::MIN_REQUESTS {

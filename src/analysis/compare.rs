@@ -16,7 +16,7 @@ pub use speed::{Change, Level, Observations};
 pub use traffic::{Shares, TrafficChange};
 
 use super::forecast::{MAX_REQUESTS, Request};
-use super::row::{Profile, Row};
+use super::row::{Profile, Row, by_instance};
 use traffic::{CachedShares, Counts, Prompts, Rise};
 
 #[derive(Debug, Serialize)]
@@ -86,7 +86,10 @@ impl Comparison {
         let finding = Finding::of_both(
             changes.map(|change| change.map_or(Finding::Unknown, |it| Finding::of(it, threshold))),
         );
-        let reason = changes.into_iter().find_map(Result::err).unwrap_or(Unknown::TooClose);
+        let reason = match changes.iter().flatten().any(|change| change.has_more_outliers) {
+            true => Unknown::MoreOutliers,
+            false => changes.into_iter().find_map(Result::err).unwrap_or(Unknown::TooClose),
+        };
         Self {
             finding,
             unknown: (finding == Finding::Unknown).then_some(reason),
@@ -100,6 +103,14 @@ impl Comparison {
             traffic: TrafficChange::default(),
             ttft_by_load: Level::all(ttft),
             tpot_by_load: Level::all(tpot),
+        }
+    }
+
+    /// The loads count the requests of others too, of which `--where` must show nothing.
+    fn hiding_loads(self, is_partial: bool) -> Self {
+        match is_partial {
+            true => Self { ttft_by_load: Vec::new(), tpot_by_load: Vec::new(), ..self },
+            false => self,
         }
     }
 
@@ -127,15 +138,15 @@ pub enum Finding {
 }
 
 impl Finding {
-    pub fn of(Change { low, high, .. }: Change, threshold: f64) -> Self {
+    pub fn of(Change { low, high, has_more_outliers, .. }: Change, threshold: f64) -> Self {
         if low > 1.0 + threshold {
             Self::Slower
+        } else if high > 1.0 + threshold || high.is_nan() || has_more_outliers {
+            Self::Unknown
         } else if high < 1.0 - threshold {
             Self::Faster
-        } else if high <= 1.0 + threshold {
-            Self::Same
         } else {
-            Self::Unknown
+            Self::Same
         }
     }
 
@@ -163,6 +174,8 @@ pub enum Unknown {
     FailuresTooClose,
     /// More requests were refused as the client's error, or given up. Either end may be to blame.
     MoreUnanswered,
+    /// The typical request is no slower, but more are far slower than it.
+    MoreOutliers,
 }
 
 /// One upstream's requests, sorted into groups from which sides are made.
@@ -196,7 +209,7 @@ impl<'a> Split<'a> {
         group_of: impl Fn(&Row) -> Option<u16> + 'a,
     ) -> Self {
         let mut groups = BTreeMap::<u16, Group<'_>>::new();
-        for instance in rows.chunk_by(|a, b| a.ids.instance == b.ids.instance) {
+        for instance in by_instance(rows) {
             let mut members = BTreeMap::<u16, Vec<&Row>>::new();
             for (group, row) in instance.iter().filter_map(|row| Some((group_of(row)?, row))) {
                 members.entry(group).or_default().push(row);
@@ -239,7 +252,7 @@ impl<'a> Split<'a> {
         others.sort_by_key(|row| row.ids.instance);
 
         let mut observed = BTreeMap::new();
-        for own in self.rows.chunk_by(|a, b| a.ids.instance == b.ids.instance) {
+        for own in by_instance(self.rows) {
             let instance = own[0].ids.instance;
             let beside = &others[others.partition_point(|row| row.ids.instance < instance)..];
             let beside = beside.iter().take_while(|row| row.ids.instance == instance);

@@ -26,6 +26,7 @@ use enum_map::Enum;
 use serde::Serialize;
 
 use crate::analysis::row::Row;
+use crate::analysis::statistics::mean;
 use crate::base::text;
 pub use linear::LinearFit;
 pub use model::{ReplicaLimits, WorkModel};
@@ -58,12 +59,12 @@ where
     R: Iterator<Item = Request> + Clone,
 {
     let mut replicas: Vec<_> = replicas.collect();
-    let arrivals = |requests: &R| requests.clone().map(|request| request.arrival);
+    let arrivals = |all: &R| all.clone().filter(|it| !it.is_turned_away).map(|it| it.arrival);
     let all = || replicas.iter().flat_map(|(_, requests)| arrivals(requests));
     let (start, end) = (all().fold(f64::MAX, f64::min), all().fold(f64::MIN, f64::max));
     // A replica still runs if it had a request in the last tenth of the time.
     replicas.retain(|(_, requests)| arrivals(requests).any(|at| at >= end - (end - start) / 10.0));
-    replicas.sort_by_cached_key(|(_, requests)| Reverse(requests.clone().count()));
+    replicas.sort_by_cached_key(|(_, requests)| Reverse(arrivals(requests).count()));
     replicas.truncate(MAX_REPLICAS);
     replicas
 }
@@ -116,19 +117,22 @@ impl Forecast {
     /// The work that arrives at this rate, in requests like `rows`, as a share of that at `low`.
     pub fn load<'a>(&self, arrival_rate: f64, rows: impl Iterator<Item = &'a Row>) -> Option<f64> {
         let (low, work) = (self.low.filter(|&low| low > 0.0)?, self.work?);
-        let known = rows.filter_map(|row| work.seconds(row));
-        let (sum, count) = known.fold((0.0, 0.0), |(sum, count), it| (sum + it, count + 1.0));
         // While no request ends well, as in a hang, those that arrive count as the usual ones.
-        let weight = if count > 0.0 { sum / count / self.mean_work } else { 1.0 };
-        Some(arrival_rate * weight / low)
+        let each = mean(rows.filter_map(|row| work.seconds(row))).unwrap_or(self.mean_work);
+        Some(arrival_rate * each / (low * self.mean_work))
     }
 
-    /// Takes the widest range, and the rest from the median estimate. If no replica has a range, it
-    /// gives the reason of the first, which must be the busiest.
+    /// Takes the widest range, and the rest from the median estimate. Unless most replicas with
+    /// enough traffic have a range, it gives the reason of the busiest, which must be first.
     fn join(forecasts: Vec<Self>) -> Self {
-        let mut known: Vec<_> = forecasts.iter().filter(|it| it.low.is_some()).collect();
-        if known.is_empty() {
-            return forecasts.into_iter().next().unwrap_or(Unknown::TooFewRequests.into());
+        use Unknown::{TooFewRequests, TooFewStreams};
+        let telling = forecasts.iter();
+        let telling =
+            telling.filter(|it| !matches!(it.unknown, Some(TooFewRequests | TooFewStreams)));
+        let (mut known, unknown): (Vec<_>, Vec<_>) = telling.partition(|it| it.low.is_some());
+        if known.len() <= unknown.len() {
+            let busiest = unknown.into_iter().chain(&forecasts).next();
+            return busiest.cloned().unwrap_or(TooFewRequests.into());
         }
         let rate = |forecast: &Self| forecast.requests_per_second.unwrap_or_default();
         known.sort_by(|a, b| rate(a).total_cmp(&rate(b)));
@@ -203,6 +207,7 @@ pub enum Unknown {
     ServerChanged,
     ModelDoesNotFit,
     MissedAtAnyLoad,
+    TurnsRequestsAway,
     LimitsNotDeclared,
     PartOfTraffic,
     ModelsDiffer,
@@ -235,6 +240,10 @@ impl Unknown {
             Self::MissedAtAnyLoad => {
                 "Even a nearly idle server would miss the target, so loosen the objectives or use \
                  a faster server."
+            }
+            Self::TurnsRequestsAway => {
+                "Requests are refused or given up at a load that the server could take, so look \
+                 for a limit on its rate, its queue or its open requests."
             }
             Self::PartOfTraffic => {
                 "Other requests ran on the same replicas, so these alone show no limit: leave out \

@@ -20,9 +20,9 @@ use super::diagnosis::{self, Cause, Incident, Names};
 use super::forecast::{
     self, CurvePoint, Forecast, Goal, MAX_REQUESTS, ReplicaLimits, Request, Unknown, WhatIf,
 };
-use super::row::{ClassCriteria, Log, Micros, Profile, Row, Table, UpstreamLog};
+use super::row::{ClassCriteria, Log, Micros, Profile, Row, Table, UpstreamLog, by_instance};
 use super::statistics::{Quantity, Statistics, Summary, Tally, ratio};
-use crate::meter::record::{Operation, Outcome, Seconds};
+use crate::meter::record::{Outcome, Seconds};
 use crate::meter::slo::Objectives;
 
 /// What the reader asks about one upstream, and tells of it.
@@ -94,7 +94,7 @@ impl UpstreamReport {
         let interval = Interval::from(span.clone());
         let statistics = Statistics::new(rows.iter(), interval.seconds);
 
-        let instances: Vec<_> = rows.chunk_by(|a, b| a.ids.instance == b.ids.instance).collect();
+        let instances: Vec<_> = by_instance(rows).collect();
         let spans = instances.iter().filter_map(|rows| span_of(rows));
         let replica_seconds: f64 = spans.map(|span| span.end.seconds_since(span.start)).sum();
         let mean_replicas = ratio(replica_seconds, interval.seconds).unwrap_or(1.0);
@@ -216,7 +216,8 @@ fn forecast(
     what_if: &[WhatIf],
 ) -> Forecast {
     fn newest(rows: &[Row]) -> impl Iterator<Item = Request> + Clone {
-        rows.iter().rev().filter_map(Request::from_row).take(MAX_REQUESTS)
+        let of = |kind: fn(&Row) -> _| rows.iter().rev().filter_map(kind).take(MAX_REQUESTS);
+        of(Request::from_row).chain(of(Request::turned_away))
     }
     let replicas = instances.iter().zip(engines).map(|(rows, &Engine { slots, kv_tokens, .. })| {
         // A request that was not judged was load all the same.
@@ -300,8 +301,7 @@ impl<'a> Kind<'a> {
             }
             (rows[0].ids.instance, models.values().sum::<f64>(), models)
         };
-        let mut left: Vec<_> =
-            rows.chunk_by(|a, b| a.ids.instance == b.ids.instance).map(served).collect();
+        let mut left: Vec<_> = by_instance(rows).map(served).collect();
         left.sort_by(|a, b| b.1.total_cmp(&a.1));
         let mut kinds = Vec::new();
         while let Some((_, answers, models)) = left.first() {
@@ -413,13 +413,9 @@ impl Obstacle {
         let share = |counts: fn(&Row) -> bool| {
             rows.iter().filter(|row| counts(row)).count() as f64 / rows.len() as f64
         };
-        let is_text = |row: &Row| {
-            matches!(row.operation, None | Some(Operation::Chat | Operation::Completion))
-                && !row.is_media()
-        };
         if share(|row| !matches!(row.outcome, Completed | Cancelled)) > 0.5 {
             Some(Self::Errors)
-        } else if share(is_text) == 0.0 {
+        } else if share(Row::is_text) == 0.0 {
             Some(Self::NoText)
         } else {
             let errors =

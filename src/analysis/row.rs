@@ -101,6 +101,12 @@ impl Row {
         self.origins.0 >> Origins::MEDIA != 0
     }
 
+    /// Whether it asked for text. A record without an operation is taken to have done so.
+    pub fn is_text(&self) -> bool {
+        matches!(self.operation, None | Some(Operation::Chat | Operation::Completion))
+            && !self.is_media()
+    }
+
     pub fn end(&self) -> Micros {
         self.arrival.plus(self.elapsed.into())
     }
@@ -116,6 +122,11 @@ impl Row {
     pub fn is_judged(&self) -> bool {
         self.verdict != Verdict::Excluded
     }
+}
+
+/// Each instance's rows, which must be next to each other.
+pub fn by_instance(rows: &[Row]) -> impl Iterator<Item = &[Row]> {
+    rows.chunk_by(|a, b| a.ids.instance == b.ids.instance)
 }
 
 /// Where a row's token counts and its verdict came from.

@@ -154,7 +154,7 @@ impl Summary {
 
     pub fn of_values(mut values: Vec<f32>) -> Self {
         let count = values.len();
-        let mean = ratio(values.iter().copied().map(f64::from).sum(), count as f64);
+        let mean = mean(values.iter().copied().map(f64::from));
         let [min, p50, p90, p99, max] = [0.0, 50.0, 90.0, 99.0, 100.0].map(|percent| {
             Some(*values.select_nth_unstable_by(rank(percent, count)?, f32::total_cmp).1)
         });
@@ -296,6 +296,22 @@ pub fn percentile(percent: f64, values: impl IntoIterator<Item = f64>) -> Option
 
 pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     percentile(50.0, values)
+}
+
+pub fn mean(values: impl IntoIterator<Item = f64>) -> Option<f64> {
+    let (sum, count) = values.into_iter().fold((0.0, 0.0), |(sum, n), it| (sum + it, n + 1.0));
+    ratio(sum, count)
+}
+
+/// The G statistic, which grows as chance explains less of the difference between two shares. Each
+/// is a part and its whole. Unlike a normal approximation, it holds for small counts.
+pub fn g_statistic(shares: [(f64, f64); 2]) -> f64 {
+    let common = (shares[0].0 + shares[1].0) / (shares[0].1 + shares[1].1);
+    let cells = shares
+        .into_iter()
+        .flat_map(|(part, whole)| [(part, whole * common), (whole - part, whole * (1.0 - common))]);
+    let seen = cells.filter(|&(seen, _)| seen > 0.0);
+    seen.map(|(seen, expected)| 2.0 * seen * (seen / expected).ln()).sum()
 }
 
 /// The index of a percentile among `count` sorted values, by the nearest rank.

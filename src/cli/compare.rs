@@ -6,11 +6,10 @@ use std::process::ExitCode;
 
 use jiff::tz::TimeZone;
 
-use super::logs::LogArgs;
-use super::report::{Format, configured, print, write_json};
+use super::report::{Format, SharedArgs, print, write_json};
 use crate::analysis::compare::{Finding, Member, Pair, Selection};
 use crate::analysis::row::{Log, Row};
-use crate::config::{ReplicaFlags, ReportConfig};
+use crate::config::ReportConfig;
 use crate::export::reader::{self, Key, TimeBound};
 use crate::view::compare::{CompareReport, Findings};
 
@@ -38,20 +37,13 @@ pub struct CompareArgs {
     #[arg(long, value_name = "PERCENT", value_parser = percentage)]
     fail_above: Option<f64>,
 
-    /// The form of the report
-    #[arg(long, value_enum, default_value_t)]
-    format: Format,
-
     #[command(flatten)]
-    logs: LogArgs,
-
-    #[command(flatten)]
-    replica: ReplicaFlags,
+    shared: SharedArgs,
 }
 
 pub fn run(args: CompareArgs) -> Result<ExitCode, String> {
-    let (query, config) = args.logs.query(args.by.clone())?;
-    let query = query.keep_others();
+    let (mut query, config) = args.shared.logs.query(args.by.clone())?;
+    query.keeps_others = true;
     let inputs = match (args.at.is_some() || args.by.is_some(), args.paths.len()) {
         (true, all) => args.paths.chunks(all),
         (false, 2) => args.paths.chunks(1),
@@ -69,8 +61,8 @@ pub fn run(args: CompareArgs) -> Result<ExitCode, String> {
     let threshold = args.fail_above.unwrap_or(0.05);
     let findings =
         Comparer { args: &args, config, threshold, warnings: &mut warnings }.find(&logs)?;
-    let report = CompareReport::new(findings, logs[0].filter.clone(), warnings);
-    print(report.warnings(), |out| match args.format {
+    let report = CompareReport { findings, filter: logs[0].filter.clone(), warnings };
+    print(&report.warnings, |out| match args.shared.format {
         Format::Text => report.document().write_text(out),
         Format::Html => report.document().write_html(out),
         Format::Json => write_json(out, &report),
@@ -111,7 +103,7 @@ impl Comparer<'_> {
         let (first, last) = ends.ok_or("the logs have no request")?;
         let at = at.resolve(&TimeZone::UTC, last);
         // A server that was just replaced is as cold as one at the start of the log.
-        let warm = at.plus(self.args.logs.warm_up.unwrap_or_default().as_secs_f64());
+        let warm = at.plus(self.args.shared.logs.warm_up.unwrap_or_default().as_secs_f64());
         if at <= first || warm > last {
             return Err(format!(
                 "--at leaves one side with no request: they arrived from {:.0} to {:.0}",
@@ -147,7 +139,7 @@ impl Comparer<'_> {
     }
 
     fn pairs(self, sides: [Selection<'_>; 2]) -> Result<Findings, String> {
-        let questions = |name: &str| configured(&self.config, self.args.replica, name);
+        let questions = |name: &str| self.args.shared.questions(&self.config, name);
         let mut pairs = Pair::all(&sides, self.threshold, questions, self.warnings).into_iter();
         let worst = pairs.next().ok_or(
             "the two sides have no upstream in common: choose two with --by upstream --values A,B",

@@ -24,18 +24,38 @@ pub struct ReportArgs {
     #[arg(long, value_name = "KEY")]
     by: Option<Key>,
 
-    /// The form of the report
-    #[arg(long, value_enum, default_value_t)]
-    format: Format,
-
     #[command(flatten)]
-    logs: LogArgs,
-
-    #[command(flatten)]
-    replica: ReplicaFlags,
+    shared: SharedArgs,
 
     #[command(flatten)]
     sizing: SizingArgs,
+}
+
+/// The flags that `compare` takes too.
+#[derive(Debug, clap::Args)]
+pub(super) struct SharedArgs {
+    /// The form of the report
+    #[arg(long, value_enum, default_value_t)]
+    pub format: Format,
+
+    #[command(flatten)]
+    pub logs: LogArgs,
+
+    #[command(flatten)]
+    replica: ReplicaFlags,
+}
+
+impl SharedArgs {
+    /// What the file and the flags for the limits tell of an upstream.
+    pub fn questions(&self, config: &ReportConfig, name: &str) -> Questions {
+        let upstream = config.upstreams.iter().find(|upstream| *upstream.name == *name);
+        Questions {
+            limits: self.replica.over(upstream.map(|it| it.limits).unwrap_or_default()),
+            accelerators: upstream.and_then(|it| it.accelerators),
+            cost_per_hour: upstream.and_then(|it| it.cost_per_hour),
+            ..Questions::default()
+        }
+    }
 }
 
 #[derive(Debug, clap::Args)]
@@ -75,11 +95,11 @@ pub(super) enum Format {
 }
 
 pub fn run(args: ReportArgs) -> Result<(), String> {
-    let (query, config) = args.logs.query(args.by.clone())?;
+    let (query, config) = args.shared.logs.query(args.by.clone())?;
     let log = reader::read(&args.paths, &query)?;
     let SizingArgs { accelerators, cost_per_hour, demand, batch, ref what_if } = args.sizing;
     let upstreams = log.upstreams.iter().filter_map(|(name, upstream)| {
-        let configured = configured(&config, args.replica, name);
+        let configured = args.shared.questions(&config, name);
         let questions = Questions {
             has_groups: args.by.is_some(),
             limits: configured.limits,
@@ -93,22 +113,11 @@ pub fn run(args: ReportArgs) -> Result<(), String> {
         UpstreamReport::new(Subject { log: &log, name, rows, is_partial }, &questions)
     });
     let report = Report::new(&log, args.by.as_ref().map(Key::name), upstreams.collect());
-    print(&log.warnings, |out| match args.format {
+    print(&log.warnings, |out| match args.shared.format {
         Format::Text => report.document(false).write_text(out),
         Format::Html => report.document(true).write_html(out),
         Format::Json => write_json(out, &report),
     })
-}
-
-/// What the file and the flags for the limits tell of an upstream.
-pub(super) fn configured(config: &ReportConfig, flags: ReplicaFlags, name: &str) -> Questions {
-    let upstream = config.upstreams.iter().find(|upstream| *upstream.name == *name);
-    Questions {
-        limits: flags.over(upstream.map(|it| it.limits).unwrap_or_default()),
-        accelerators: upstream.and_then(|it| it.accelerators),
-        cost_per_hour: upstream.and_then(|it| it.cost_per_hour),
-        ..Questions::default()
-    }
 }
 
 /// Writes to standard output, and then the warnings to standard error, where they stay in sight.

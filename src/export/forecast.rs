@@ -139,18 +139,19 @@ impl Upstreams {
             if record.instance == own
                 && record.time < started
                 && let Some(history) = self.histories.get_mut(&record.upstream)
-                && let Some(request) = Request::from_row(&row(&record))
+                && let Some(request) = request(&row(&record))
             {
                 history.note_version(record.engine_version);
                 history.push(Kept { request, class: record.slo });
             }
         })?;
         // The time without a tap was no pause in the traffic, so it is cut out.
-        for History { requests, .. } in self.histories.values_mut() {
+        for History { requests, turned_away, .. } in self.histories.values_mut() {
             let ends =
                 requests.iter().map(|it| it.request.arrival + f64::from(it.request.duration));
             let end = ends.fold(f64::MIN, f64::max);
             requests.iter_mut().for_each(|kept| kept.request.arrival -= end);
+            turned_away.iter_mut().for_each(|arrival| *arrival -= end);
         }
         Ok(())
     }
@@ -166,7 +167,7 @@ impl Upstreams {
             let Some(history) = self.histories.get_mut(&upstream) else { continue };
             history.recent.push_back((now, row));
             history.forget(now);
-            if let Some(request) = Request::from_row(&row) {
+            if let Some(request) = request(&row) {
                 let arrival = arrival.duration_since(self.start).as_secs_f64();
                 history.push(Kept { request: Request { arrival, ..request }, class });
             }
@@ -203,6 +204,8 @@ struct History {
     engine_version: Option<Arc<str>>,
     /// In the order in which they ended.
     requests: VecDeque<Kept>,
+    /// Only their arrivals. They are kept apart, so that a flood of them pushes out no answer.
+    turned_away: VecDeque<f64>,
     /// The requests of any kind that ended in the last minute, up to [`MAX_RECENT`].
     recent: VecDeque<(Instant, Row)>,
     forecast: Option<Forecast>,
@@ -217,6 +220,7 @@ impl History {
             limits: ReplicaLimits::default(),
             engine_version: None,
             requests: VecDeque::new(),
+            turned_away: VecDeque::new(),
             recent: VecDeque::new(),
             forecast: None,
             fitted: None,
@@ -242,6 +246,12 @@ impl History {
     }
 
     fn push(&mut self, kept: Kept) {
+        if kept.request.is_turned_away {
+            if self.turned_away.len() == MAX_TURNED_AWAY {
+                self.turned_away.pop_front();
+            }
+            return self.turned_away.push_back(kept.request.arrival);
+        }
         if self.requests.len() == MAX_REQUESTS {
             self.requests.pop_front();
         } else if self.requests.len() == self.requests.capacity() {
@@ -280,7 +290,10 @@ impl History {
         let goal =
             |class: &Arc<Class>| Goal { objectives: Some(class.objectives), target: class.target };
         let goals: Vec<_> = classes.iter().map(goal).collect();
-        let requests = self.requests.iter().map(request).collect();
+        let turned_away =
+            |&arrival| Request { arrival, is_turned_away: true, ..Request::default() };
+        let requests = self.requests.iter().map(request);
+        let requests = requests.chain(self.turned_away.iter().map(turned_away)).collect();
         // Live, the present load is the last minute's, and `publish_load` gives the headroom.
         Forecast { headroom: None, ..forecast::for_replica(requests, &goals, self.limits) }
     }
@@ -310,6 +323,10 @@ struct Kept {
     class: Option<Arc<str>>,
 }
 
+fn request(row: &Row) -> Option<Request> {
+    Request::from_row(row).or_else(|| Request::turned_away(row))
+}
+
 fn row(record: &Record) -> Row {
     Row::new(record, record.verdict, NameIds::default())
 }
@@ -322,6 +339,7 @@ const POLL: Duration = Duration::from_secs(1);
 const MINUTE: Duration = Duration::from_secs(60);
 /// Enough for a mean. With the one that is pushed before the oldest goes, it fills a deque exactly.
 const MAX_RECENT: usize = 2047;
+const MAX_TURNED_AWAY: usize = 8192;
 /// The bytes of about [`MAX_REQUESTS`] lines.
 const LOG_TAIL: u64 = 32 << 20;
 

@@ -3,7 +3,7 @@
 //! Each thread takes a block of whole records from one of the files (`blocks`), parses them (`scan`,
 //! or else `salvage`), chooses and judges them (`query`), and gives them to its [`Collector`].
 //! `rows` keeps them in memory for a report, and `sorted` on disk for a budget. `census` notes what
-//! was seen on the way, for warnings and errors.
+//! was seen on the way, for warnings and errors, and `selection` then chooses by time.
 
 mod blocks;
 mod census;
@@ -12,6 +12,7 @@ mod query;
 mod rows;
 mod salvage;
 mod scan;
+mod selection;
 mod sorted;
 
 use std::fs::File;

@@ -20,10 +20,10 @@ use crate::base::text::{self, ABSENT, ShortNames, count, number, or_absent, perc
 #[derive(Serialize)]
 pub struct CompareReport {
     #[serde(flatten)]
-    findings: Findings,
+    pub findings: Findings,
     #[serde(rename = "where")]
-    filter: Vec<String>,
-    warnings: Vec<String>,
+    pub filter: Vec<String>,
+    pub warnings: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -42,19 +42,11 @@ pub enum Findings {
 }
 
 impl CompareReport {
-    pub fn new(findings: Findings, filter: Vec<String>, warnings: Vec<String>) -> Self {
-        Self { findings, filter, warnings }
-    }
-
     pub fn finding(&self) -> Finding {
         match &self.findings {
             Findings::Pairs { worst, .. } => worst.comparison.finding,
             Findings::Fleet { finding, .. } => *finding,
         }
-    }
-
-    pub fn warnings(&self) -> &[String] {
-        &self.warnings
     }
 
     pub fn document(&self) -> Document<'_> {
@@ -221,6 +213,11 @@ fn advice(comparison: &Comparison, obstacle: Option<Obstacle>) -> String {
              its clients may be to blame, so look for them in the log.",
             against(comparison.unanswered)
         ),
+        (Some(Unknown::MoreOutliers), _) => {
+            "At equal load, more requests took over three times as long as their like. Look in the \
+             log whether the server stalls, or had one bad moment."
+                .into()
+        }
         (Some(Unknown::FailuresTooClose), _) => format!(
             "Failures are {}, which may be chance, so collect more traffic.",
             against(comparison.failures)
@@ -256,6 +253,9 @@ fn facts(comparison: &Comparison) -> Vec<(&'static str, String)> {
     let in_words = |change: Option<Change>| {
         change.map_or("unknown".into(), |change| {
             let finding = match Finding::of(change, comparison.threshold) {
+                Finding::Unknown if change.has_more_outliers => {
+                    &format!("outliers are {}", against(change.outliers))
+                }
                 Finding::Unknown => "too close to tell",
                 finding => finding.into(),
             };

@@ -154,6 +154,7 @@ fn a_filter_hides_the_others_and_leaves_no_capacity() {
     let found = compared(&logs, &["--where=tenant=mine"]);
     assert_a_fifth_slower(&found);
     assert_eq!(found["after"]["no_capacity"]["reason"], "part_of_traffic");
+    assert_eq!([&found["ttft_by_load"], &found["tpot_by_load"]], [&json!([]); 2]);
     for format in ["--format=text", "--format=html", "--format=json"] {
         let output = run(&logs, &["--where=tenant=mine", format]);
         assert!(

@@ -54,6 +54,17 @@ fn a_log_with_objectives_needs_only_the_limits_and_sizes_a_fleet_by_low() {
 }
 
 #[test]
+fn a_server_that_refuses_a_tenth_of_its_requests_has_no_headroom() {
+    let refusal = json!({"outcome": "rejected", "verdict": "failed", "output_tokens": null});
+    let log = log(|number| if number % 10 == 0 { refusal.clone() } else { promising(0.2) });
+    let forecast = &upstream(&LIMITS, log.concat())["forecast"];
+    assert_eq!(
+        [&forecast["unknown"], &forecast["headroom"]],
+        [&json!("turns_requests_away"), &Value::Null]
+    );
+}
+
+#[test]
 fn the_limits_come_from_the_log_unless_they_are_given() {
     let logged = |slots: u32| {
         let mut fields = promising(0.2);

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::{Comparison, Split};
 use crate::analysis::report::{Kind, Questions, Subject, UpstreamReport};
-use crate::analysis::row::{Log, Row, UpstreamLog};
+use crate::analysis::row::{Log, Row, UpstreamLog, by_instance};
 
 /// The requests of a log that stand for before, or for after.
 pub struct Selection<'a> {
@@ -39,7 +39,7 @@ impl<'a> Selection<'a> {
 
     /// Whether any instance had other arrivals between its first and its last of this side.
     fn shares_replicas(&self, rows: &[Row]) -> bool {
-        rows.chunk_by(|a, b| a.ids.instance == b.ids.instance).any(|rows| {
+        by_instance(rows).any(|rows| {
             let own = rows.iter().filter(|row| (self.includes)(row)).map(|row| row.arrival);
             let Some((first, last)) = own.clone().min().zip(own.max()) else { return false };
             let mut others = rows.iter().filter(|row| row.is_judged() && !(self.includes)(row));
@@ -87,8 +87,10 @@ impl Pair {
         let pair = |names: [&str; 2]| {
             let splits = [0, 1].map(|side| sides[side].split(names[side]));
             let report = |side: usize| sides[side].report(names[side], &questions(names[side]));
+            let is_partial = (0..2).any(|side| sides[side].log.upstreams[names[side]].is_partial);
             let comparison =
-                Comparison::new(splits.each_ref().map(|it| it.side(vec![0])), threshold);
+                Comparison::new(splits.each_ref().map(|it| it.side(vec![0])), threshold)
+                    .hiding_loads(is_partial);
             Some(Self { comparison, before: report(0)?, after: report(1)? })
         };
         let mut pairs: Vec<_> = names.into_iter().filter_map(pair).collect();
@@ -139,7 +141,7 @@ impl Member {
                     name: (!name.is_empty()).then(|| name.clone()),
                     upstream: upstream_name.clone(),
                     requests,
-                    comparison: Comparison::new(sides, threshold),
+                    comparison: Comparison::new(sides, threshold).hiding_loads(upstream.is_partial),
                 });
             }
         }

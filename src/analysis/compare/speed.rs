@@ -9,14 +9,20 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::Unknown;
+use super::traffic::{Rise, Shares};
 use crate::analysis::forecast::{LinearFit, Request, Sample};
 
 /// The ratio of a latency after to that before, with its 95% interval.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct Change {
     pub ratio: f64,
     pub low: f64,
     pub high: f64,
+    /// The shares of the requests that took over three times as long as their like. The ratio is
+    /// that of the typical request, and does not show them.
+    pub outliers: Shares,
+    #[serde(skip)]
+    pub has_more_outliers: bool,
 }
 
 impl Change {
@@ -26,13 +32,16 @@ impl Change {
             return Err(Unknown::TooFewStreams);
         }
         // Either side could give the fit, so both do in turn. The interval covers both results.
-        let [one, other] = sides.map(|side| Cells::new(sides, &Observation::fit(side)).estimate());
+        let cells = sides.map(|side| Cells::new(sides, &Observation::fit(side)));
         let ((one, one_margin), (other, other_margin)) =
-            one.zip(other).ok_or(Unknown::LoadsDiffer)?;
+            cells[0].estimate().zip(cells[1].estimate()).ok_or(Unknown::LoadsDiffer)?;
+        let (outliers, rise) = Rise::find(cells[0].outliers(), 1.0, MIN_OUTLIERS);
         Ok(Self {
             ratio: f64::midpoint(one, other).exp(),
             low: (one - one_margin).min(other - other_margin).exp(),
             high: (one + one_margin).max(other + other_margin).exp(),
+            outliers,
+            has_more_outliers: rise == Rise::Clear,
         })
     }
 }
@@ -92,15 +101,33 @@ impl Cells {
                 let kept = entries.iter().filter(|entry| Some(entry.block) != without_block);
                 kept.map(|entry| entry.excess).collect::<Vec<_>>()
             });
-            if before.len().min(after.len()) >= MIN_IN_CELL {
-                // The weight is in inverse proportion to the variance of the difference.
-                let weight = 1.0 / (1.0 / before.len() as f64 + 1.0 / after.len() as f64);
+            if let Some(weight) = weight([before.len(), after.len()]) {
                 sum += weight * (middle(after) - middle(before));
                 weights += weight;
             }
         }
         (weights > 0.0).then(|| (sum / weights, weights))
     }
+
+    /// Each side's outliers and its requests, counted as if both had the same cells' weights.
+    fn outliers(&self) -> [(f64, f64); 2] {
+        let mut counts = [(0.0, 0.0); 2];
+        for cell in &self.0 {
+            let Some(weight) = weight(cell.each_ref().map(Vec::len)) else { continue };
+            for ((outliers, requests), entries) in counts.iter_mut().zip(cell) {
+                let limit = entries[entries.len() / 2].excess + OUTLIER.ln();
+                let above = entries.iter().filter(|entry| entry.excess > limit).count();
+                *outliers += weight * above as f64 / entries.len() as f64;
+                *requests += weight;
+            }
+        }
+        counts
+    }
+}
+
+/// A cell's weight is in inverse proportion to the variance of its sides' difference.
+fn weight([before, after]: [usize; 2]) -> Option<f64> {
+    (before.min(after) >= MIN_IN_CELL).then(|| 1.0 / (1.0 / before as f64 + 1.0 / after as f64))
 }
 
 /// Sets both sides' requests at about one load against each other.
@@ -182,7 +209,7 @@ impl Observations {
         requests: &[Request],
         groups: &[Option<u16>],
     ) {
-        let Some(sample) = Sample::of_any_length(requests) else { return };
+        let Some(sample) = Sample::trimmed(requests) else { return };
         for stream in &sample.streams {
             let Some(group) = groups[stream.index] else { continue };
             observed.entry(group).or_default().tpot.push(Observation {
@@ -261,4 +288,7 @@ const MIN_WEIGHT: f64 = 30.0;
 const BLOCKS: usize = 10;
 /// For a 95% interval, with the nine degrees of freedom of one side's blocks.
 const STUDENTS_T: f64 = 2.262;
+const OUTLIER: f64 = 3.0;
+/// The outliers must double, and rise by this share of all requests.
+const MIN_OUTLIERS: f64 = 0.02;
 const MIN_SHOWN: usize = 20;

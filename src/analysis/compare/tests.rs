@@ -68,7 +68,7 @@ fn a_finding_needs_the_whole_interval() {
         (1.05, 1.05, Finding::Same),
         (0.95, 0.95, Finding::Same),
     ] {
-        assert_eq!(Finding::of(Change { ratio: low, low, high }, 0.05), finding);
+        assert_eq!(Finding::of(Change { low, high, ..Change::default() }, 0.05), finding);
     }
 }
 
@@ -97,7 +97,7 @@ fn the_interval_comes_from_how_the_blocks_of_time_differ() {
     // Their squares add up to 0.000175, and 2.262 × √(0.9 × 0.000175) is 0.0284.
     let rising = at_load(1.0, (0..400).map(|index| (f64::from(index / 40) / 100.0).exp()));
     let steady = at_load(1.0, [1.0; 100]);
-    let Change { ratio, low, high } = Change::new([&steady, &rising]).unwrap();
+    let Change { ratio, low, high, .. } = Change::new([&steady, &rising]).unwrap();
     let logarithms = [low, ratio, high].map(|it| rounded(it.ln()));
     assert_eq!(logarithms, [0.0166, 0.045, 0.0734]);
 
@@ -272,6 +272,28 @@ fn more_failures_are_worse_unless_chance_explains_them() {
         let found = finding(&ending(outcome, was), &ending(outcome, is));
         assert_eq!(found, expected, "{outcome:?}: {was} and {is}");
     }
+}
+
+#[test]
+fn a_version_that_holds_up_some_requests_does_not_pass() {
+    let pausing = |one_in: u32, first: f64, later: f64| {
+        version(move |number, request| {
+            let [first, later] =
+                [first, later].map(|it| if number % one_in == 0 { it } else { 0.0 });
+            let fields = json!({
+                "ttft_seconds": 0.1 + first, "duration_seconds": 1.1 + first + later,
+                "input_tokens": 1000, "output_tokens": 11,
+            });
+            *request = row(10.0 * f64::from(number), fields);
+        })
+    };
+    let (steady, profiles) = (pausing(1, 0.0, 0.0), [Profile::default()]);
+    let reason = |sides: [&[Row]; 2]| compared(sides, [&profiles; 2]).unknown;
+    for pauses in [pausing(20, 3.0, 0.0), pausing(20, 0.0, 5.0)] {
+        assert_eq!(reason([&steady, &pauses]), Some(Unknown::MoreOutliers));
+        assert_eq!([reason([&pauses, &pauses]), reason([&pauses, &steady])], [None; 2]);
+    }
+    assert_eq!(reason([&steady, &pausing(100, 3.0, 5.0)]), None);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::ops::AddAssign;
 use serde::Serialize;
 
 use crate::analysis::row::{Profile, Row};
-use crate::analysis::statistics::ratio;
+use crate::analysis::statistics::{g_statistic, ratio};
 use crate::meter::record::{Outcome, TokenSource, Verdict};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
@@ -103,17 +103,11 @@ pub(super) enum Rise {
 
 impl Rise {
     /// Each side has a part and a whole. The share must rise by `threshold` of itself, and by
-    /// `least` of the whole. A G-test then weighs the evidence, since it holds for small counts.
-    fn find(sides: [(f64, f64); 2], threshold: f64, least: f64) -> (Shares, Self) {
+    /// `least` of the whole.
+    pub fn find(sides: [(f64, f64); 2], threshold: f64, least: f64) -> (Shares, Self) {
         let [before, after] = sides.map(|(part, whole)| ratio(part, whole));
         let matters = |(was, is): (f64, f64)| is > was * (1.0 + threshold) && is - was >= least;
-        let common = (sides[0].0 + sides[1].0) / (sides[0].1 + sides[1].1);
-        let cells = sides.into_iter().flat_map(|(part, whole)| {
-            [(part, whole * common), (whole - part, whole * (1.0 - common))]
-        });
-        let seen = cells.filter(|&(seen, _)| seen > 0.0);
-        let g: f64 = seen.map(|(seen, expected)| 2.0 * seen * (seen / expected).ln()).sum();
-        let rise = match g {
+        let rise = match g_statistic(sides) {
             _ if !before.zip(after).is_some_and(matters) || sides[1].0 < 5.0 => Self::No,
             // Chance gives such a rise once in 6,000 times, so seldom even among 40 replicas.
             13.0.. => Self::Clear,

@@ -7,6 +7,7 @@ use std::ops::AddAssign;
 use serde::Serialize;
 
 use super::{Names, Request};
+use crate::analysis::statistics::g_statistic;
 
 /// The requests that have one value of a label, of `model` or of `instance`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -116,15 +117,9 @@ impl Counts {
         if others.all < 10.0 || self.bad < 0.8 * total.bad {
             return false;
         }
-        // Half of the G statistic: chance reaches 8 in one of 15,000 cases.
-        let surprise = self.fit() + others.fit() - total.fit();
-        self.bad / self.all >= 5.0 * others.bad / others.all && surprise >= 8.0
-    }
-
-    /// The log of the likelihood of these counts, at their own rate.
-    fn fit(&self) -> f64 {
-        let part = |count: f64| if count > 0.0 { count * (count / self.all).ln() } else { 0.0 };
-        part(self.bad) + part(self.all - self.bad)
+        // Chance reaches 16 in one of 15,000 cases.
+        let surprise = g_statistic([(self.bad, self.all), (others.bad, others.all)]);
+        self.bad / self.all >= 5.0 * others.bad / others.all && surprise >= 16.0
     }
 }
 

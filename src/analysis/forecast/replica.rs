@@ -10,6 +10,7 @@ use super::sample::{Batch, Sample};
 use super::search::{Bracket, Calibration, Search};
 use super::traffic::Traffic;
 use super::{Forecast, MAX_REQUESTS, Unknown};
+use crate::analysis::statistics::{mean, median};
 
 /// `requests` may be in any order. `goals` must have an entry for the class of each.
 pub(super) fn forecast(
@@ -26,8 +27,9 @@ pub(super) fn forecast(
     requests.sort_unstable_by(|a, b| {
         a.arrival.total_cmp(&b.arrival).then_with(|| tie_break(a).cmp(&tie_break(b)))
     });
+    let turned_away: Vec<_> = requests.extract_if(.., |request| request.is_turned_away).collect();
     let newest = &requests[requests.len().saturating_sub(MAX_REQUESTS)..];
-    let replica = Replica::fit(newest, goals, limits);
+    let replica = Replica::fit(newest, &turned_away, goals, limits);
     Forecast {
         is_cache_unreported: !newest.iter().any(|request| request.is_cache_reported),
         ..replica.and_then(|replica| replica.forecast(what_if)).unwrap_or_else(Forecast::from)
@@ -43,6 +45,8 @@ struct Replica<'a> {
     traffic: Traffic,
     /// Whether the mix met its targets by more than luck.
     has_held: bool,
+    /// Whether the requests that were turned away missed them alone, for most of the mix's time.
+    sheds_load: bool,
     model: Model,
     work: WorkModel,
     calibration: Calibration,
@@ -56,6 +60,7 @@ struct Replica<'a> {
 impl<'a> Replica<'a> {
     fn fit(
         requests: &'a [Request],
+        turned_away: &[Request],
         goals: &'a [Goal],
         limits: ReplicaLimits,
     ) -> Result<Self, Unknown> {
@@ -81,15 +86,23 @@ impl<'a> Replica<'a> {
         let batch = |percent| Batch::percentile(percent, sample.streams.iter().map(|it| it.batch));
         let largest = limits.or(sample.peak);
         let work = WorkModel { costs, largest, shared: sample.shared, usual: batch(50.0) };
-        let traffic = Traffic::new(sample.requests, |request| work.of(request))
+        let turned_away = during(sample.requests, turned_away);
+        let traffic = Traffic::new(sample.requests, turned_away, |request| work.of(request))
             .ok_or(Unknown::ModelDoesNotFit)?;
+        let mix = &sample.requests[traffic.mix_from..];
         let busy_from = batch(75.0).sequences;
         let busy = sample.streams.iter().filter(|stream| stream.batch.sequences >= busy_from);
         Ok(Self {
             goals,
             limits,
-            mix: &sample.requests[traffic.mix_from..],
-            has_held: has_held(&sample, &deadlines, traffic.mix_from),
+            mix,
+            has_held: has_held(
+                &sample,
+                &deadlines,
+                traffic.mix_from,
+                during(mix, turned_away).len(),
+            ),
+            sheds_load: sheds_load(mix, turned_away, goals),
             traffic,
             model,
             work,
@@ -102,39 +115,36 @@ impl<'a> Replica<'a> {
     fn forecast(&self, what_if: &[WhatIf]) -> Result<Forecast, Unknown> {
         let changed = |request: &Request| what_if.iter().fold(*request, |it, by| by.apply(it));
         let requests: Vec<_> = self.mix.iter().map(changed).collect();
-        let search = Search {
-            requests: &requests,
-            deadlines: &deadlines(&requests, self.goals),
-            jobs: &self.traffic.jobs,
-            calibration: self.calibration,
-        };
+        let deadlines = deadlines(&requests, self.goals);
+        let search = self.search(&requests, &deadlines);
         let shared = what_if.iter().fold(self.model.shared, |it, by| by.apply_to_prefix(it));
         let model = Model { shared, ..self.model };
 
-        let own_rate = self.traffic.own_rate;
+        let Traffic { own_rate, offered_rate, .. } = self.traffic;
         // No figure may be below a rate that these very requests held, whatever the model says.
         let floor = if self.has_held && requests == self.mix { own_rate } else { 0.0 };
-        let bracket =
-            search.capacity(&model, Bracket { held: own_rate / SPAN, failed: own_rate * SPAN });
+        let bracket = search.capacity(&model, self.widest());
         let estimate = bracket.held.max(floor);
         if estimate == 0.0 {
             return Err(Unknown::MissedAtAnyLoad);
         }
+        // The model has no limit that refuses requests, so it is wrong if it holds what they missed.
+        if self.sheds_load && self.holds_as_logged(offered_rate) {
+            return Err(Unknown::TurnsRequestsAway);
+        }
         let low = self.low(&search, model, estimate).max(floor);
         let high = self.high(&search, model, estimate).max(estimate);
-        let mean_work =
-            self.mix.iter().map(|it| self.work.of(it)).sum::<f64>() / self.mix.len() as f64;
         let range = Forecast {
             low: Some(low),
             high: Some(high),
-            headroom: Some(low / own_rate),
+            headroom: Some(low / offered_rate),
             work: Some(self.work),
-            mean_work,
+            mean_work: mean(self.mix.iter().map(|it| self.work.of(it))).unwrap_or_default(),
             ..Forecast::default()
         };
         if !self.limits.are_known() {
             // Without limits, a model whose costs do not grow may hold any rate.
-            let high = range.high.filter(|_| bracket.failed < own_rate * SPAN);
+            let high = range.high.filter(|_| bracket.failed < self.widest().failed);
             return Ok(Forecast { high, unknown: Some(Unknown::LimitsNotDeclared), ..range });
         }
         let point = |share| search.curve_point(&model, share * estimate);
@@ -153,8 +163,7 @@ impl<'a> Replica<'a> {
         let most = estimate * nearness.clamp(USUAL_SHARE, 1.0).min(FAR_FACTOR * nearness);
         let worse = (1.0 + 4.0 * self.traffic.burstiness / self.root_of_count()).max(WORSE);
         let lower = |so_far: f64, model: Model| {
-            let bracket = Bracket { held: self.traffic.own_rate / SPAN, failed: so_far };
-            search.capacity(&model, bracket).held
+            search.capacity(&model, Bracket { failed: so_far, ..self.widest() }).held
         };
         [model.costs, self.busy_costs].into_iter().fold(most, |so_far, costs| {
             let per_sequence = UNSEEN_COST * costs.seconds(self.seen.into()) / self.seen.sequences;
@@ -180,10 +189,26 @@ impl<'a> Replica<'a> {
             Shared::Prefix(0) => model.shared,
             _ => Shared::AllCached,
         };
-        let bracket = Bracket { held: estimate, failed: self.traffic.own_rate * SPAN };
+        let bracket = Bracket { held: estimate, ..self.widest() };
         let held = search.capacity(&Model { costs, shared, ..model }, bracket).held;
         let reach = estimate / self.traffic.own_rate;
         held.max(estimate) * (reach / 1.5).max(1.0).powf(REACH_EXPONENT)
+    }
+
+    /// Whether the model holds the mix at this rate, without any what-if.
+    fn holds_as_logged(&self, rate: f64) -> bool {
+        let deadlines = deadlines(self.mix, self.goals);
+        self.search(self.mix, &deadlines).holds(&self.model, rate)
+    }
+
+    fn search<'b>(&'b self, requests: &'b [Request], deadlines: &'b [Deadlines]) -> Search<'b> {
+        Search { requests, deadlines, jobs: &self.traffic.jobs, calibration: self.calibration }
+    }
+
+    /// The rates between which a search goes.
+    fn widest(&self) -> Bracket {
+        let own_rate = self.traffic.own_rate;
+        Bracket { held: own_rate / SPAN, failed: (own_rate * SPAN).max(BEYOND_ANY_REPLICA) }
     }
 
     fn root_of_count(&self) -> f64 {
@@ -193,23 +218,40 @@ impl<'a> Replica<'a> {
 
 /// A sample must be long enough for its targets to allow five misses.
 fn long_enough<'a>(requests: &'a [Request], goals: &[Goal]) -> Result<Sample<'a>, Unknown> {
-    let allowed = requests.iter().map(|request| 1.0 - goal(goals, request).target).sum::<f64>();
-    let needed = (5.0 * requests.len() as f64 / allowed).round() as usize;
+    let needed = (5.0 * requests.len() as f64 / allowed(requests, goals)).round() as usize;
     if requests.len() < needed.clamp(MIN_REQUESTS, MAX_REQUESTS) {
         return Err(Unknown::TooFewRequests);
     }
-    let sample = Sample::of_any_length(requests);
+    let sample = Sample::trimmed(requests);
     sample.filter(|sample| sample.streams.len() >= MIN_STREAMS).ok_or(Unknown::TooFewStreams)
 }
 
 /// Whether the requests from this index on met their targets by more than luck.
-fn has_held(sample: &Sample<'_>, deadlines: &[Deadlines], from: usize) -> bool {
-    let (mut misses, mut allowed) = (0.0, 0.0);
+fn has_held(sample: &Sample<'_>, deadlines: &[Deadlines], from: usize, turned_away: usize) -> bool {
+    let (mut misses, mut allowed) = (turned_away as f64, 0.0);
     for (index, (span, deadlines)) in sample.spans.iter().zip(deadlines).enumerate().skip(from) {
         misses += f64::from(deadlines.miss(sample.ttft(index), span.seconds()).is_some());
         allowed += deadlines.allowance;
     }
     misses + 2.0 * misses.sqrt() <= allowed
+}
+
+/// Goes by the median run of requests, so that one outage or one flood does not count.
+fn sheds_load(requests: &[Request], turned_away: &[Request], goals: &[Goal]) -> bool {
+    let excess = |run: &[Request]| during(run, turned_away).len() as f64 - allowed(run, goals);
+    median(requests.rchunks_exact(MIN_REQUESTS / 2).map(excess)) > Some(0.0)
+}
+
+/// Those of the `others` that arrived from the first of the requests to the last.
+fn during<'a>(requests: &[Request], others: &'a [Request]) -> &'a [Request] {
+    let [first, .., last] = requests else { return &[] };
+    let before = |request: &Request| others.partition_point(|it| it.arrival < request.arrival);
+    &others[before(first)..before(last)]
+}
+
+/// The misses that the targets allow.
+fn allowed(requests: &[Request], goals: &[Goal]) -> f64 {
+    requests.iter().map(|request| 1.0 - goal(goals, request).target).sum()
 }
 
 fn deadlines(requests: &[Request], goals: &[Goal]) -> Vec<Deadlines> {
@@ -224,6 +266,8 @@ const MIN_REQUESTS: usize = 500;
 const MIN_STREAMS: usize = 250;
 /// A search goes from this many times below the rate that was seen to as many above it.
 const SPAN: f64 = 256.0;
+/// It goes at least up to this rate, since an idle server may take far more than that many times.
+const BEYOND_ANY_REPLICA: f64 = 1000.0;
 /// The curve's rates as shares of the estimate. They lie closer together where it bends.
 const CURVE: [f64; 10] = [0.2, 0.4, 0.6, 0.7, 0.8, 0.9, 0.95, 1.0, 1.05, 1.1];
 /// The least factors on the costs for `low` and for `high`. A short log gets more.
@@ -250,8 +294,8 @@ mod tests {
         let goals = [Goal { target: 0.75, ..goal(1.0, 1.0) }];
         for (misses, expected) in [(9, true), (10, false)] {
             let requests = lone_streams(1.0, &[(misses, 20.0, 2.0), (60 - misses, 20.0, 1.0)]);
-            let sample = Sample::of_any_length(&requests).unwrap();
-            assert_eq!(has_held(&sample, &deadlines(&requests, &goals), 0), expected);
+            let sample = Sample::trimmed(&requests).unwrap();
+            assert_eq!(has_held(&sample, &deadlines(&requests, &goals), 0, 0), expected);
         }
     }
 

@@ -5,12 +5,11 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
 
-use jiff::Timestamp;
-
-use crate::analysis::row::Row;
+use crate::analysis::row::{Micros, Row};
+use crate::meter::record::Outcome;
 use crate::meter::slo::Objectives;
 
-/// A request that was answered. Times are in seconds, and lengths in tokens.
+/// A request that was answered, or turned away. Times are in seconds, and lengths in tokens.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Request {
     /// Counted from 1970.
@@ -24,13 +23,15 @@ pub struct Request {
     pub streamed: bool,
     /// The index of its class's [`Goal`].
     pub class: u16,
+    /// Of such a request, only the arrival is known.
+    pub is_turned_away: bool,
 }
 
 impl Request {
     /// Returns `None` unless the request made text, has its counts, and is no probe.
     pub fn from_row(row: &Row) -> Option<Self> {
         let request = Self {
-            arrival: row.arrival.seconds_since(Timestamp::UNIX_EPOCH.into()),
+            arrival: row.arrival.seconds_since(Micros(0)),
             ttft: row.ttft.get(),
             duration: row.duration.get()?,
             streamed: row.streamed,
@@ -38,6 +39,17 @@ impl Request {
             ..Self::lengths_of(row)?
         };
         (request.output > 0 && !is_probe(row)).then_some(request)
+    }
+
+    /// Returns `None` unless the request missed because it was refused, or waited in vain.
+    pub fn turned_away(row: &Row) -> Option<Self> {
+        let is_unserved = row.output.or_zero() == 0.0
+            && matches!(row.outcome, Outcome::Rejected | Outcome::Abandoned | Outcome::Timeout);
+        (is_unserved && row.verdict.is_miss() && row.is_text()).then(|| Self {
+            arrival: row.arrival.seconds_since(Micros(0)),
+            is_turned_away: true,
+            ..Self::default()
+        })
     }
 
     /// The lengths alone, which an embedding has too.

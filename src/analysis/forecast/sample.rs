@@ -25,8 +25,9 @@ pub struct Sample<'a> {
 }
 
 impl<'a> Sample<'a> {
-    /// `requests` must be in order of arrival. Returns `None` if none has a TTFT.
-    pub fn of_any_length(requests: &'a [Request]) -> Option<Self> {
+    /// Leaves out the streams at the edges. `requests` must be in order of arrival. Returns `None`
+    /// if none has a TTFT.
+    pub fn trimmed(requests: &'a [Request]) -> Option<Self> {
         let spans = spans(requests)?;
         let edge = percentile(95.0, spans.iter().map(Span::seconds))?;
         let end = spans.iter().map(|span| span.last).fold(0.0, f64::max);

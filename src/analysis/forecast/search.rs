@@ -22,21 +22,22 @@ pub(super) struct Search<'a> {
 impl Search<'_> {
     /// Narrows a bracket to 0.5%. `held` becomes 0 if no rate in it holds.
     pub fn capacity(&self, model: &Model, mut bracket: Bracket) -> Bracket {
-        let allowances = self.jobs.iter().map(|job| self.deadlines[job.request].allowance);
-        let (allowed, lowest) = (allowances.sum::<f64>() as usize, bracket.held);
+        let lowest = bracket.held;
         // The upper end is often an earlier search's result, which may well hold again.
-        if bracket.failed > lowest && self.misses(model, bracket.failed).nth(allowed).is_none() {
+        if bracket.failed > lowest && self.holds(model, bracket.failed) {
             return Bracket { held: bracket.failed, ..bracket };
         }
         while bracket.failed > 1.005 * bracket.held {
             let rate = bracket.held * (bracket.failed / bracket.held).sqrt();
-            // The replay stops at the first miss that is one too many.
-            match self.misses(model, rate).nth(allowed) {
-                Some(_) => bracket.failed = rate,
-                None => bracket.held = rate,
-            }
+            *(if self.holds(model, rate) { &mut bracket.held } else { &mut bracket.failed }) = rate;
         }
         Bracket { held: if bracket.held > lowest { bracket.held } else { 0.0 }, ..bracket }
+    }
+
+    /// The replay stops at the first miss that is one too many.
+    pub fn holds(&self, model: &Model, rate: f64) -> bool {
+        let allowed = self.jobs.iter().map(|job| self.deadlines[job.request].allowance);
+        self.misses(model, rate).nth(allowed.sum::<f64>() as usize).is_none()
     }
 
     /// The commonest cause of the misses at this rate.

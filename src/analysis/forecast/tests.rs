@@ -2,6 +2,7 @@
 
 pub mod parts;
 
+use std::ops::Range;
 use std::time::Duration;
 
 use super::simulation::{HiddenCost, Scenario};
@@ -68,6 +69,52 @@ fn an_almost_idle_server_has_a_headroom_that_holds() {
     let [low, ..] = rates(&found);
     assert!(low > 4.0 && holds(&CHAT, low), "{found:?}");
     assert!((found.headroom.unwrap() * 0.5 / low - 1.0).abs() < 0.1, "{found:?}");
+}
+
+#[test]
+fn the_range_of_a_server_with_a_few_requests_an_hour_reaches_its_capacity() {
+    let [low, _, high] = rates(&forecast(&CHAT, CHAT.log(0.005, 1000, 1)));
+    assert!(holds(&CHAT, low) && !holds(&CHAT, high), "{low} to {high}");
+}
+
+/// Adds requests at random times, which were turned away.
+fn shedding(mut log: Vec<Request>, count: usize, during: Range<f64>) -> Vec<Request> {
+    let (mut rng, end) = (fastrand::Rng::with_seed(1), log.last().unwrap().arrival);
+    log.extend((0..count).map(|_| Request {
+        arrival: end * (during.start + (during.end - during.start) * rng.f64()),
+        is_turned_away: true,
+        ..Request::default()
+    }));
+    log
+}
+
+#[test]
+fn requests_that_were_turned_away_are_load_and_misses() {
+    // A server that refuses what it has no slot for serves the rest evenly, in time and near its
+    // limit. No random arrivals would hold at that rate.
+    let mut served = Scenario { slots: 1000, ..CHAT }.log(20.0, 4000, 1);
+    let mut ends = Vec::new();
+    for request in &mut served {
+        ends.retain(|&end| end > request.arrival);
+        request.is_turned_away = ends.len() == FEW_SLOTS.slots;
+        request.duration = 0.03 + 0.013 * request.output as f32;
+        request.ttft = Some(0.043);
+        ends.extend(
+            (!request.is_turned_away).then(|| request.arrival + f64::from(request.duration)),
+        );
+    }
+    let rate = served.iter().filter(|it| !it.is_turned_away).count() as f64 / 200.0;
+    let found = forecast(&FEW_SLOTS, served);
+    assert!(found.low.unwrap() < 0.85 * rate, "{rate}: {found:?}");
+    assert!((found.headroom.unwrap() * 20.0 / found.low.unwrap() - 1.0).abs() < 0.05, "{found:?}");
+}
+
+#[test]
+fn a_server_that_keeps_refusing_a_load_that_it_could_take_has_no_forecast() {
+    let unknown =
+        |count, during| forecast(&CHAT, shedding(CHAT.log(8.0, 2000, 1), count, during)).unknown;
+    assert_eq!(unknown(100, 0.0..1.0), Some(Unknown::TurnsRequestsAway));
+    assert_eq!([unknown(10, 0.0..1.0), unknown(100, 0.5..0.6)], [None; 2]);
 }
 
 #[test]
@@ -312,4 +359,14 @@ fn a_fleet_has_the_widest_range_and_the_lower_median() {
 
     let unknown = [Unknown::ServerChanged, Unknown::TooFewStreams].map(Forecast::from);
     assert_eq!(Forecast::join(unknown.into()), Unknown::ServerChanged.into());
+}
+
+#[test]
+fn one_good_replica_does_not_speak_for_a_fleet_that_differs() {
+    let good = Forecast { low: Some(1.0), high: Some(2.0), ..Forecast::default() };
+    let beside = |reason: Unknown| Forecast::join(vec![good.clone(), reason.into()]);
+    for reason in [Unknown::MissedAtAnyLoad, Unknown::ServerChanged, Unknown::ModelDoesNotFit] {
+        assert_eq!(beside(reason), reason.into());
+    }
+    assert_eq!(beside(Unknown::TooFewRequests), good);
 }

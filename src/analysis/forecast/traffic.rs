@@ -12,8 +12,9 @@ use crate::analysis::statistics::percentile;
 pub(super) struct Traffic {
     /// The index of the oldest request that is like the newest. The mix is those from here on.
     pub mix_from: usize,
-    /// The rate at which the mix arrived.
+    /// The rate at which the mix arrived, and the same with the requests that were turned away.
     pub own_rate: f64,
+    pub offered_rate: f64,
     /// They repeat the requests of the mix, at a mean rate of one a second.
     pub jobs: Vec<Job>,
     /// The deviation of the jobs' gaps, but at least 1, which is that of Poisson arrivals.
@@ -21,10 +22,20 @@ pub(super) struct Traffic {
 }
 
 impl Traffic {
-    /// Returns `None` if the mix arrived all at once.
-    pub fn new(requests: &[Request], work: impl Fn(&Request) -> f64) -> Option<Self> {
+    /// Both kinds of request must be in order of arrival. Returns `None` if the mix arrived all at
+    /// once.
+    pub fn new(
+        requests: &[Request],
+        turned_away: &[Request],
+        work: impl Fn(&Request) -> f64,
+    ) -> Option<Self> {
         let mix_from = newest_mix(&requests.iter().map(work).collect::<Vec<_>>());
-        let raw: Vec<_> = requests.windows(2).map(|two| two[1].arrival - two[0].arrival).collect();
+        let (mix, since) = (requests.len() - mix_from, requests[mix_from].arrival);
+        // A server that sheds load sheds the bursts, so the answered requests alone look too even.
+        let mut arrivals: Vec<_> =
+            requests.iter().chain(turned_away).map(|it| it.arrival).collect();
+        arrivals.sort_by(f64::total_cmp);
+        let raw: Vec<_> = arrivals.windows(2).map(|two| two[1] - two[0]).collect();
         // The very longest gaps are outages and closed nights.
         let longest = percentile(99.8, raw.iter().copied())?;
         let cut: Vec<_> = raw.iter().map(|gap| gap.min(longest)).collect();
@@ -34,10 +45,13 @@ impl Traffic {
         let levelled = level(&cut, window.max(MIN_WINDOW));
         let (own, gaps) = if is_uneven(&levelled) { (&raw, &raw) } else { (&cut, &levelled) };
 
-        let own_rate = 1.0 / mean(&own[mix_from..]);
-        let (mean_gap, mix) = (mean(gaps), requests.len() - mix_from);
+        let offered = mix + turned_away.iter().filter(|it| it.arrival >= since).count();
+        let offered_rate = 1.0 / mean(&own[arrivals.len() - offered..]);
+        let own_rate = offered_rate * (mix as f64 / offered as f64);
+        let gaps = &gaps[gaps.len().saturating_sub(MAX_REQUESTS)..];
+        let mean_gap = mean(gaps);
         // A short log is repeated, shifted so that its bursts meet other requests in each lap.
-        let laps = (MAX_REQUESTS + requests.len() / 2) / requests.len();
+        let laps = (MAX_REQUESTS + gaps.len().div_ceil(2)) / (gaps.len() + 1);
         let mut jobs = Vec::with_capacity(laps * gaps.len());
         let mut arrival = 0.0;
         for lap in 0..laps {
@@ -50,6 +64,7 @@ impl Traffic {
         (own_rate.is_finite() && arrival.is_finite()).then_some(Self {
             mix_from,
             own_rate,
+            offered_rate,
             jobs,
             burstiness,
         })

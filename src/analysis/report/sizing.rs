@@ -103,7 +103,8 @@ impl Demand {
     fn new(rate: f64, questions: &Questions, replica: &Replica<'_>) -> Self {
         // A capacity was measured with the logged lengths, so it says nothing of others.
         let capacity = replica.capacity.filter(|_| questions.what_if.is_empty());
-        let low = replica.forecast.requests_per_second.and(replica.forecast.low);
+        let low =
+            replica.forecast.requests_per_second.and(replica.forecast.low).filter(|&it| it > 0.0);
         let is_binding = |capacity: &&Capacity| {
             let is_lower = |low| capacity.rates.requests_per_second < low;
             low.is_none_or(|low| capacity.bound == CapacityBound::Measured && is_lower(low))

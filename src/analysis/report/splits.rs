@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::analysis::forecast::WorkModel;
 use crate::analysis::row::{Row, Table};
-use crate::analysis::statistics::{Quantity, Statistics, Summary, Tally, ratio};
+use crate::analysis::statistics::{Quantity, Statistics, Summary, Tally, mean, ratio};
 
 /// All groups, and the few of them that a reader should see.
 #[derive(Debug, Default, Serialize)]
@@ -84,8 +84,7 @@ impl Groups {
 /// An answer without token counts is given the mean work, and any other request without them none.
 fn work_of<'a>(rows: &[Row], model: &'a WorkModel) -> impl Fn(&Row) -> f64 + use<'a> {
     let known = rows.iter().filter(|row| row.is_completed()).filter_map(|row| model.seconds(row));
-    let (sum, count) = known.fold((0.0, 0.0), |(sum, count), work| (sum + work, count + 1.0));
-    let mean = ratio(sum, count);
+    let mean = mean(known);
     move |row| model.seconds(row).or(mean.filter(|_| row.is_completed())).unwrap_or_default()
 }
 

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use crate::analysis::row::Row;
 use crate::analysis::statistics::Tally;
-use crate::meter::record::Verdict;
+use crate::meter::record::{Outcome, Verdict};
 
 /// A tight pair of round objectives that the requests would have met together.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -63,7 +63,9 @@ impl SuggestedObjectives {
         } else {
             row.verdict.is_miss()
         };
-        is_slow || row.outcome.is_failure() || row.verdict == Verdict::Stalled
+        // A client that gave up on a late answer would not have been served by a looser objective.
+        let was_given_up = row.outcome == Outcome::Abandoned && row.verdict.is_miss();
+        is_slow || was_given_up || row.outcome.is_failure() || row.verdict == Verdict::Stalled
     }
 }
 
@@ -98,6 +100,7 @@ mod tests {
             (json!({"output_tokens": 11, "duration_seconds": 0.72}), Some([0.5, 0.025])),
             (left("excluded"), Some([0.5, 0.02])),
             (left("slow_total"), None),
+            (json!({"streamed": true, "outcome": "abandoned", "verdict": "slow_start"}), None),
             (json!({"verdict": "stalled"}), None),
             (json!({"outcome": "unreachable"}), None),
         ] {

@@ -176,6 +176,16 @@ fn the_utilization_is_the_last_minute_s_work_and_not_its_requests() {
 }
 
 #[test]
+fn refusals_reach_the_forecast_and_push_out_no_answer() {
+    let mut fixture = Fixture::new(&config(LIMITS, "40ms"));
+    let refusal = json!({"outcome": "rejected", "verdict": "failed", "output_tokens": null});
+    let both = records(1000, json!({})).zip(records(1000, refusal)).enumerate();
+    fixture.serve(both.map(|(at, (good, refused))| if at % 10 == 0 { refused } else { good }));
+    assert_eq!(fixture.reason(), Some(Unknown::TurnsRequestsAway));
+    assert_eq!(fixture.upstreams.histories["a"].requests.len(), 900);
+}
+
+#[test]
 fn a_restart_goes_on_from_its_own_lines_in_the_log() {
     let log = std::env::temp_dir().join(format!("tokentap-forecast-{}", std::process::id()));
     let others = lines(600, json!({"instance": "other", "output_tokens": 9}));

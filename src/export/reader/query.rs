@@ -21,15 +21,11 @@ pub struct Query {
     pub judge: Judge,
     /// What is doubtful about the objectives that were given.
     pub doubts: Vec<String>,
+    /// Whether to keep what the filter leaves out as well, without its names, since it was load.
     pub keeps_others: bool,
 }
 
 impl Query {
-    /// Asks for what the filter leaves out as well, without its names, since it was load.
-    pub fn keep_others(self) -> Self {
-        Self { keeps_others: true, ..self }
-    }
-
     pub(super) fn group<'a>(&self, record: &'a Record) -> Option<&'a str> {
         self.by.as_ref()?.value(record)
     }

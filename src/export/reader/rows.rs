@@ -8,7 +8,9 @@ use super::names::{self, Digest, Memo, Names, Terms, lock};
 use super::query::{Judgement, Query};
 use super::scan::fingerprint;
 use super::{Collector, Error};
-use crate::analysis::row::{ClassCriteria, Log, Micros, NameIds, Profile, Row, UpstreamLog};
+use crate::analysis::row::{
+    ClassCriteria, Log, Micros, NameIds, Profile, Row, UpstreamLog, by_instance,
+};
 use crate::meter::record::{ObjectivesSeconds, Outcome, Record, ServerFacts};
 
 pub fn read(paths: &[PathBuf], query: &Query) -> Result<Log, Error> {
@@ -210,7 +212,7 @@ impl Gathered {
 
     /// Tells an upstream what else its replicas served meanwhile.
     fn add_others(&mut self, log: &mut UpstreamLog, replica: impl Fn(u16) -> u128) {
-        for rows in log.rows.chunk_by(|a, b| a.ids.instance == b.ids.instance) {
+        for rows in by_instance(&log.rows) {
             let instance = rows[0].ids.instance;
             let Some(others) = self.others.remove(&replica(instance)) else { continue };
             let (first, last) = (rows.iter())

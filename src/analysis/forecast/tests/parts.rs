@@ -53,7 +53,7 @@ fn model(seconds: f64, slots: Option<u32>) -> Model {
 }
 
 fn traffic(requests: &[Request]) -> Traffic {
-    Traffic::new(requests, |request| request.input.into()).unwrap()
+    Traffic::new(requests, &[], |request| request.input.into()).unwrap()
 }
 
 /// The row of a completed request, with these fields added.
@@ -144,7 +144,7 @@ fn the_fit_finds_the_steps_of_large_batches_from_small_ones_in_spite_of_an_outag
     for (scenario, expected) in [(Scenario::H100_DENSE, 11.9e-3), (Scenario::H100_EXPERTS, 30.8e-3)]
     {
         let log = scenario.log(12.0, 3000, 1);
-        let mut streams = Sample::of_any_length(&log).unwrap().streams;
+        let mut streams = Sample::trimmed(&log).unwrap().streams;
         assert!(streams.iter().all(|stream| stream.batch.sequences < 60.0));
         streams[100..150].iter_mut().for_each(|stream| stream.tpot *= 20.0);
         streams[200].tpot /= 1000.0;
@@ -193,7 +193,7 @@ fn a_sample_knows_what_ran_beside_each_stream() {
         stream(35.0, 1.0, 0.25),
         stream(37.5, 0.5, 0.5),
     ];
-    let sample = Sample::of_any_length(&requests).unwrap();
+    let sample = Sample::trimmed(&requests).unwrap();
     let streams: Vec<_> = sample.streams.iter().map(|it| (it.index, it.tpot, it.work())).collect();
     assert_eq!(
         streams,
@@ -213,14 +213,14 @@ fn a_sample_knows_what_ran_beside_each_stream() {
 #[test]
 fn a_request_that_overtakes_another_was_ahead_of_it() {
     let requests = [stream(0.0, 3.0, 1.0), stream(1.0, 1.0, 1.0)];
-    let sample = Sample::of_any_length(&requests).unwrap();
+    let sample = Sample::trimmed(&requests).unwrap();
     assert_eq!([0, 1].map(|index| sample.prompts_ahead(index)), [100.0, 0.0]);
 }
 
 #[test]
 fn answers_in_one_piece_do_not_lower_the_peak() {
     let requests = lone_streams(1.0, &[(200, 20.0, 0.0), (1, 20.0, 1.0)]);
-    let peak = Sample::of_any_length(&requests).unwrap().peak;
+    let peak = Sample::trimmed(&requests).unwrap().peak;
     assert_eq!(peak, Batch { sequences: 1.0, tokens: 104.5 });
 }
 
@@ -228,7 +228,7 @@ fn answers_in_one_piece_do_not_lower_the_peak() {
 fn first_tokens_within_a_millisecond_are_of_one_step() {
     for (later, ahead) in [(0.0005, 100.0), (0.0015, 0.0)] {
         let requests = [stream(0.0, 1.0, 1.0), stream(later, 1.0, 1.0)];
-        assert_eq!(Sample::of_any_length(&requests).unwrap().prompts_ahead(0), ahead);
+        assert_eq!(Sample::trimmed(&requests).unwrap().prompts_ahead(0), ahead);
     }
 }
 
@@ -237,7 +237,7 @@ fn a_change_of_speed_is_over_a_fifth_and_lasts_two_blocks() {
     // The last request is at the edge. So the blocks start at 0, 500, and so on.
     let first_after = |old: &[(usize, f64, f32)]| {
         let requests = lone_streams(20.0, &[old, &[(1501, 60.0, 1.0)]].concat());
-        first_after_change(&Sample::of_any_length(&requests).unwrap())
+        first_after_change(&Sample::trimmed(&requests).unwrap())
     };
     for (old, expected) in [
         (&[(1000, 60.0, 1.25)][..], Some(1500)),
@@ -260,7 +260,7 @@ fn a_change_is_under_way_once_most_of_the_newest_hundred_show_it() {
         [(60, 1.25, true), (60, 0.8, true), (60, 1.15, false), (60, 0.85, false), (40, 2.0, false)]
     {
         let requests = lone_streams(1.0, &[(200, 60.0, 1.0), (count, 60.0, tpot)]);
-        let sample = Sample::of_any_length(&requests).unwrap();
+        let sample = Sample::trimmed(&requests).unwrap();
         assert_eq!(model(1.0, None).costs.are_outdated(&sample), expected, "{count} at {tpot}");
     }
 }
@@ -270,7 +270,7 @@ fn the_calibration_is_the_ratio_to_the_model_unless_that_is_too_far_from_one() {
     let factors = |requests: &[Request], deadline| {
         let deadlines: Vec<_> =
             requests.iter().map(|it| goal(deadline, 1.0).deadlines(it)).collect();
-        let sample = Sample::of_any_length(requests).unwrap();
+        let sample = Sample::trimmed(requests).unwrap();
         let model = model(2.0, None);
         Calibration::new(&sample, &deadlines, &model).map(|it| [it.ttft, it.tpot])
     };
@@ -306,7 +306,7 @@ fn one_long_gap_is_an_outage_but_many_are_replayed() {
     let runs = [[(99, 1.0, 1.0), (1, 101.0, 1.0)].repeat(20), vec![(1, 0.0, 1.0)]].concat();
     let bursts = traffic(&lone_streams(1.0, &runs));
     assert_eq!((bursts.own_rate, bursts.burstiness.round()), (0.5, 5.0));
-    assert!(Traffic::new(&lone_streams(1.0, &[(1000, 0.0, 1.0)]), |_| 1.0).is_none());
+    assert!(Traffic::new(&lone_streams(1.0, &[(1000, 0.0, 1.0)]), &[], |_| 1.0).is_none());
 }
 
 #[test]

@@ -10,7 +10,7 @@ use crate::export::metrics::{Activity, OpenCounts, Period, Snapshot};
 use crate::meter::record::Phase;
 use crate::meter::slo::Class;
 use crate::view::admin::history::Percentiles;
-use crate::view::page::{self, AxisUnit};
+use crate::view::page::{AxisUnit, Block};
 
 /// A table of the busiest models. It is sorted by name, so that rows stay put between refreshes.
 pub fn models(recent: &Period, snapshot: &Snapshot) -> Markup {
@@ -60,7 +60,7 @@ pub fn models(recent: &Period, snapshot: &Snapshot) -> Markup {
         ]
     });
     html! {
-        (table(&MODEL_COLUMNS, rows))
+        (Block::table(MODEL_COLUMNS, rows))
         @if has_other {
             p.note {
                 "“other” stands for the models that the server has not accepted a request for, and "
@@ -85,7 +85,7 @@ pub fn by_class<'a>(recent: &Period, classes: &[&'a Class]) -> Vec<(&'a Class, A
     classes.iter().map(|&class| (class, activity(class))).collect()
 }
 
-pub fn classes(classes: &[(&Class, Activity)]) -> Markup {
+pub fn classes(classes: &[(&Class, Activity)]) -> Block {
     let rows = classes.iter().map(|(class, activity)| {
         let objectives = (class.objectives.iter())
             .map(|(name, bound)| format!("{name} {}", AxisUnit::Seconds.tick(bound.as_secs_f64())));
@@ -100,12 +100,7 @@ pub fn classes(classes: &[(&Class, Activity)]) -> Markup {
             list(misses),
         ]
     });
-    table(&CLASS_COLUMNS, rows)
-}
-
-fn table(columns: &[&str], rows: impl Iterator<Item = Vec<String>>) -> Markup {
-    let heading = columns.iter().map(|&name| name.into()).collect();
-    page::table(&Vec::from_iter([heading].into_iter().chain(rows)))
+    Block::table(CLASS_COLUMNS, rows)
 }
 
 fn list(items: impl Iterator<Item = String>) -> String {
