@@ -32,8 +32,8 @@ fn check(run: &str, kv_tokens: u32, objectives: &[(u32, u32)]) {
         let [low, estimate, high] =
             ["low", "requests_per_second", "high"].map(|rate| found[rate].as_f64().unwrap());
         println!("| {run} | {ttft}, {tpot} | {truth:.1} | {low:.1} | {estimate:.1} | {high:.1} |");
-        assert!((0.5..0.9).contains(&(low / truth)) && truth < high);
-        assert!((estimate / truth - 1.0).abs() < 0.15);
+        assert!((0.53..0.8).contains(&(low / truth)) && truth < high);
+        assert!((estimate / truth - 1.0).abs() < 0.12);
     }
 }
 

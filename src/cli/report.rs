@@ -9,7 +9,7 @@ use super::logs::LogArgs;
 use crate::analysis::forecast::WhatIf;
 use crate::analysis::report::{Questions, Subject, UpstreamReport};
 use crate::base::text;
-use crate::config::{ReplicaFlags, ReportConfig};
+use crate::config::{ReplicaFlags, ReportConfig, Upstream};
 use crate::export::reader::{self, Key};
 use crate::view::report::Report;
 
@@ -48,7 +48,8 @@ pub(super) struct SharedArgs {
 impl SharedArgs {
     /// What the file and the flags for the limits tell of an upstream.
     pub fn questions(&self, config: &ReportConfig, name: &str) -> Questions {
-        let upstream = config.upstreams.iter().find(|upstream| *upstream.name == *name);
+        let named = |name: &str| config.upstreams.iter().find(|upstream| *upstream.name == *name);
+        let upstream = named(name).or_else(|| named(Upstream::WORKLOAD));
         Questions {
             limits: self.replica.over(upstream.map(|it| it.limits).unwrap_or_default()),
             accelerators: upstream.and_then(|it| it.accelerators),
