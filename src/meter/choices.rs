@@ -344,6 +344,13 @@ impl Choices {
             left.checked_sub(in_opening.min(left.saturating_sub(later_events)).max(opening.events))
         };
 
+        // An end token, or the marker that closes a call, comes after the span.
+        let output = match (hidden, output.source, self.tokens_by_last_outputs()) {
+            (Hidden::AtStart(_), TokenSource::Usage, Some(tokens)) => {
+                Count { tokens: tokens.min(output.tokens), ..output }
+            }
+            _ => output,
+        };
         // An opening that is a block of tokens has about its share of the text.
         let share = output.tokens.saturating_sub(spent).saturating_mul(opening.best_guess())
             / self.total.best_guess().max(1);
@@ -365,6 +372,17 @@ impl Choices {
             measured: per_token(span, most.filter(|_| is_known)),
             judged: per_token(span, judged),
         }
+    }
+
+    /// The tokens up to each choice's last output, if running counts tell them.
+    fn tokens_by_last_outputs(&self) -> Option<u64> {
+        let of = |choice: &Choice| {
+            let tokens = choice.counts.at_last_output;
+            // A count that has not kept up with the events is a placeholder.
+            let is_running = choice.first_tokens.is_some() && tokens >= choice.events;
+            (is_running && choice.counts.is_current()).then_some(tokens)
+        };
+        self.choices.iter().filter(|choice| choice.events > 0).map(of).sum()
     }
 
     /// Whether the server has said that the text leaves out tokens that came after its start.
@@ -528,6 +546,8 @@ struct TokenCounts {
     usage: Usage,
     /// The output that came after the last count.
     uncounted: Amount,
+    /// The first count that covered the latest output. Later ones add tokens that have no text.
+    at_last_output: u64,
     /// Whether the counts came in an event of their own, right after their choice had finished.
     is_closing_report: bool,
 }
@@ -536,7 +556,10 @@ impl TokenCounts {
     /// Takes a report from the server. One without an output count confirms the previous count.
     fn report(&mut self, usage: &Usage) {
         self.usage.update(usage);
-        if self.usage.output().is_some() {
+        if let Some(count) = self.usage.output() {
+            if self.uncounted.events > 0 {
+                self.at_last_output = count;
+            }
             self.uncounted = Amount::default();
         }
     }

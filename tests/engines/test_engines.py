@@ -167,7 +167,7 @@ def test_an_answer_that_opens_with_a_tool_call_has_its_true_tpot_or_none(engine,
         timed = (record["duration_seconds"] - record["ttft_seconds"]) / record["tpot_seconds"]
         assert running[0] > 10
         # Chunks that arrive together are one event, so the first event may be a later chunk.
-        assert record["output_tokens"] - round(timed) in running
+        assert running[-1] - round(timed) in running
     else:
         assert record["tpot_seconds"] is None, call.answer[-1500:]
 

@@ -191,7 +191,7 @@ fn the_longest_gap_includes_the_last_silence_of_an_unfinished_answer() {
 #[test]
 fn the_final_count_outranks_the_running_ones() {
     let exchange = Exchange::stream().send(100, counted(0, "a", 1)).send(200, counted(0, "b", 2));
-    assert_logged!(exchange.complete(200, 3), { "output_tokens": 3, "tpot_seconds": 0.05 });
+    assert_logged!(exchange.complete(200, 3), { "output_tokens": 3, "tpot_seconds": 0.1 });
 }
 
 #[test]
@@ -610,5 +610,20 @@ fn a_last_line_without_an_ending_does_not_undo_a_miss_in_the_log() {
         assert_eq!(exchange.progress(600).verdict, Some(Verdict::SlowStart));
         let record = exchange.end(700, Ending::Clean);
         assert_eq!(objectives.judge_again(&record), Verdict::SlowStart, "{line}");
+    }
+}
+
+#[test]
+fn tokens_that_a_running_count_puts_after_the_last_output_are_left_out_of_tpot() {
+    let event = |content: &str, finish: Option<&str>, count: u64| {
+        let choice = json!({ "delta": { "content": content }, "finish_reason": finish });
+        sse(json!({ "choices": [choice], "usage": { "completion_tokens": count } }))
+    };
+    // The second server's counts stand still, so only its last one tells anything.
+    for (counts, total, tpot) in [([8, 16, 24], 27, 0.019), ([1, 1, 1], 21, 0.0152)] {
+        let exchange = (0..3)
+            .fold(Exchange::stream(), |it, i| it.send(i as u64 * 152, event("a", None, counts[i])));
+        let record = exchange.send(360, event("", Some("stop"), total)).end(360, Ending::Clean);
+        assert_logged!(record, { "tpot_seconds": tpot, "output_tokens": total }, tpot);
     }
 }
