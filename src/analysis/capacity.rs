@@ -113,8 +113,7 @@ impl Capacity {
         let requests = held.rows().count() as f64;
         let tokens = held.rows().collect::<WorkTotals>().all.per(requests / rate);
 
-        let failed = stretches().filter(|it| it.finding.has_failed() && !it.is_interrupted);
-        let failed = failed.map(|stretch| stretch.rate);
+        let failed = replicas.iter().flat_map(Replica::failed_rates);
         let is_measured = failed.clone().any(|failed| failed > busiest * (1.0 + SAME_LOAD));
         let outdated_since = outdated_since(replicas, rate);
         Ok(Self {

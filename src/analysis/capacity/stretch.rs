@@ -114,6 +114,22 @@ impl<'a> Replica<'a> {
         telling.filter(move |stretch| stretch.is_near(rate))
     }
 
+    /// The rates at which it failed for its load. A stretch with a surge tells of no rate: its mean
+    /// was never offered, and the surge was too short to count as a load.
+    pub fn failed_rates(&self) -> impl Iterator<Item = f64> + Clone {
+        let failed = self.stretches.iter().filter(|it| it.finding.has_failed());
+        failed.filter(|it| !it.is_interrupted && !self.has_surge(it)).map(|it| it.rate)
+    }
+
+    /// Whether a tenth of its requests arrived at far more than its mean rate.
+    fn has_surge(&self, stretch: &Stretch) -> bool {
+        let rows = &self.rows[stretch.rows.clone()];
+        let part = rows.len() / 10;
+        let mut spans = rows.iter().zip(&rows[part..]);
+        let shortest = part as f64 / (SURGE * stretch.rate);
+        spans.any(|(first, last)| last.arrival.seconds_since(first.arrival) < shortest)
+    }
+
     /// Whether a twentieth of its requests ended in errors that are no sign of load.
     fn has_storm(&self, stretch: &Stretch) -> bool {
         use Outcome::{Shutdown, Truncated, Unreachable, UpstreamError};
@@ -322,6 +338,8 @@ impl<'a> StretchSet<'a> {
 /// Rates that differ by less than this share are taken for the same load: the rate of 1,000 random
 /// arrivals varies by 3%.
 pub(super) const SAME_LOAD: f64 = 0.1;
+/// By chance, the rate of 100 arrivals is hardly ever this many times the mean.
+const SURGE: f64 = 1.6;
 /// Each request is in this many stretches.
 const OVERLAPPING: usize = 10;
 /// A count of misses may be off by this many standard deviations by chance alone.

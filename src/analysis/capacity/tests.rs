@@ -92,6 +92,26 @@ fn stretches_meet_both_least_lengths_and_start_a_tenth_apart() {
 }
 
 #[test]
+fn a_flood_is_not_averaged_with_the_calm_around_it() {
+    // One request a second holds, and all miss during a flood of four a second.
+    let found = |flood: u32| {
+        let mut rows = each_second(4000 + flood);
+        for (index, row) in (0..).zip(&mut rows) {
+            let flooding = index.clamp(2000, 2000 + flood) - 2000;
+            row.arrival = at(f64::from(index) - 0.75 * f64::from(flooding));
+            if (2000..2000 + flood).contains(&index) {
+                row.verdict = Verdict::SlowStart;
+            }
+        }
+        let found = capacity(&[replica(&rows, 1000, 60.0)]);
+        (found["bound"].clone(), found["failed_at_requests_per_second"].as_f64())
+    };
+    assert_eq!(found(400), (json!("at_least"), None));
+    let (bound, failed_at) = found(3000);
+    assert!(bound == "measured" && failed_at.is_some_and(|rate| rate >= 2.5), "{failed_at:?}");
+}
+
+#[test]
 fn a_finding_turns_at_the_allowance() {
     // The 150 rows have a target of 90%, or else the last 100 of them have one of 50%.
     let finding = |lenient: Range<usize>, misses: usize, unfinished: usize| {
