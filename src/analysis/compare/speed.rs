@@ -36,14 +36,25 @@ impl Change {
         let ((one, one_margin), (other, other_margin)) =
             cells[0].estimate().zip(cells[1].estimate()).ok_or(Unknown::LoadsDiffer)?;
         let (outliers, rise) = Rise::find(cells[0].outliers(), 1.0, MIN_OUTLIERS);
+        let bias = possible_bias(sides);
         Ok(Self {
             ratio: f64::midpoint(one, other).exp(),
-            low: (one - one_margin).min(other - other_margin).exp(),
-            high: (one + one_margin).max(other + other_margin).exp(),
+            low: ((one - one_margin).min(other - other_margin) - bias.max(0.0)).exp(),
+            high: ((one + one_margin).max(other + other_margin) - bias.min(0.0)).exp(),
             outliers,
             has_more_outliers: rise == Rise::Clear,
         })
     }
+}
+
+/// How far the logarithm of the ratio may be too high because the second side's prompts are longer.
+/// It is negative if they are shorter.
+///
+/// Longer prompts also delay their neighbours, of which the fit explains only a part.
+fn possible_bias(sides: [&[Observation]; 2]) -> f64 {
+    let [before, after] = sides.map(|side| middle(side.iter().map(|it| it.length.max(1.0).ln())));
+    let longer = after - before;
+    NEIGHBOURS_BIAS * (longer - longer.clamp(-SAME_LENGTH, SAME_LENGTH))
 }
 
 /// Each cell holds both sides' entries.
@@ -291,4 +302,8 @@ const STUDENTS_T: f64 = 2.262;
 const OUTLIER: f64 = 3.0;
 /// The outliers must double, and rise by this share of all requests.
 const MIN_OUTLIERS: f64 = 0.02;
+/// Lengths whose logarithms differ by less are those of the same traffic.
+const SAME_LENGTH: f64 = 0.2;
+/// Prompts of twice the length made the TTFT of simulated servers seem up to 13% slower.
+const NEIGHBOURS_BIAS: f64 = 0.25;
 const MIN_SHOWN: usize = 20;

@@ -33,6 +33,18 @@ fn more_load_or_longer_prompts_are_not_a_slower_server() {
 }
 
 #[test]
+fn other_prompt_lengths_widen_the_interval_toward_what_they_could_hide() {
+    let margins = |longer: f64, rate| {
+        let scenario = Scenario { input: longer * CHAT.input, ..CHAT };
+        let Change { low, ratio, high, .. } = against_chat(scenario, rate, 4000).ttft.unwrap();
+        [low < 0.9 * ratio, high > 1.1 * ratio]
+    };
+    assert_eq!(margins(1.0, 10.0), [false, false]);
+    assert_eq!(margins(2.0, 7.0), [true, false]);
+    assert_eq!(margins(0.5, 10.0), [false, true]);
+}
+
+#[test]
 fn a_change_is_found_behind_a_load_that_hides_it() {
     assert_found(&against_chat(CHAT.slowed(1.2), 5.0, 4000), Finding::Slower, 1.2);
     assert_found(&against_chat(CHAT.slowed(0.8), 18.0, 4000), Finding::Faster, 0.8);

@@ -251,7 +251,9 @@ fn found_capacity(capacity: &Capacity, left_out: u64) -> Block {
         (_, Some(rate)) => {
             format!("not found: {rate} requests/s failed, which is too close to tell from chance")
         }
-        (_, None) => "not found: no higher load was seen to fail, apart from any short surge".into(),
+        (_, None) => {
+            "not found: no higher load was seen to fail, apart from any short surge".into()
+        }
     };
     let [input, output] = [capacity.mean_input_tokens, capacity.mean_output_tokens]
         .map(|mean| figure(Quantity::InputTokens, mean));
