@@ -85,7 +85,8 @@ volumeMounts: []
 resources:
   requests: {cpu: 250m, memory: 128Mi}
   # No CPU limit: a throttled tap delays tokens and misreads their times.
-  limits: {memory: 512Mi}
+  # The memory holds 4,000 long prompts that all wait.
+  limits: {memory: 768Mi}
 
 # Together they meet the restricted Pod Security Standard. Set a key to null to leave it out.
 podSecurityContext:
