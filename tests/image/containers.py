@@ -42,13 +42,15 @@ class Podman:
             events_logger = "none"
             runtime = "runc"
         """)
+        self.folder = folder
         self.environment = os.environ | {"CONTAINERS_CONF": str(folder / "containers.conf")}
         self.command = ["podman", "--storage-driver=vfs"]
         self.command += [f"--{name}={folder / name}" for name in ("root", "runroot", "tmpdir")]
 
     def attempt(self, *arguments):
         command = [*self.command, *arguments]
-        options = {"capture_output": True, "text": True, "timeout": PATIENCE}
+        # conmon leaves a file in the working directory when a container runs out of memory.
+        options = {"capture_output": True, "text": True, "timeout": PATIENCE, "cwd": self.folder}
         return subprocess.run(command, env=self.environment, stdin=subprocess.DEVNULL, **options)
 
     def __call__(self, *arguments):
