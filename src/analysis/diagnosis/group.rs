@@ -7,6 +7,7 @@ use std::ops::AddAssign;
 use serde::Serialize;
 
 use super::{Names, Request};
+use crate::analysis::row::Profile;
 use crate::analysis::statistics::g_statistic;
 
 /// The requests that have one value of a label, of `model` or of `instance`.
@@ -15,6 +16,19 @@ pub struct Culprit {
     pub label: String,
     /// `None` for the requests that lack the label.
     pub value: Option<String>,
+}
+
+impl Culprit {
+    /// Whether a request with this model and these labels is one of the group's.
+    pub(super) fn sends(&self, profile: &Profile) -> bool {
+        let own = profile.labels.iter().find(|(name, _)| **name == *self.label);
+        let value = if self.label == "model" {
+            profile.model.as_ref()
+        } else {
+            own.map(|(_, value)| value)
+        };
+        value == self.value.as_ref()
+    }
 }
 
 impl fmt::Display for Culprit {

@@ -56,7 +56,12 @@ impl Surge {
                 let is_main = alone.rise() >= (0.6 * (rise - alone.rise())).max(0.75 * MIN_RISE);
                 (is_main && rise >= MIN_RISE).then_some((group, alone, rise))
             });
-            let (group, alone, rise) = culprits.min_by(|a, b| a.1.load().total_cmp(&b.1.load()))?;
+            let (group, mut alone, rise) =
+                culprits.min_by(|a, b| a.1.load().total_cmp(&b.1.load()))?;
+            let is_own = |it: &&Request| {
+                it.is_load() && group.sends(&names.profiles[usize::from(it.ids.profile)])
+            };
+            alone.rate = while_raised(alone.rate, surge.iter().filter(is_own));
             Some(Self {
                 growth: 1.0 + rise,
                 evidence: alone.evidence(),
@@ -394,6 +399,24 @@ impl AddAssign for Sums {
     fn add_assign(&mut self, other: Self) {
         *self = self.plus(1.0, other);
     }
+}
+
+/// Narrows a sender's rate to the time in which it was raised, since a surge may have begun with
+/// others' misses. That is the stretch with the most arrivals above the mean of both rates.
+fn while_raised<'a>(rate: Change, requests: impl Iterator<Item = &'a Request>) -> Change {
+    let middle = rate.during.midpoint(rate.before.unwrap_or_default());
+    let (mut first, mut most, mut raised) = (None, 0.0, rate);
+    for (place, request) in (0_u32..).zip(requests) {
+        let (start, since) = *first.get_or_insert((place, request.arrival));
+        let (count, seconds) = (f64::from(place - start), request.arrival - since);
+        let excess = count - middle * seconds;
+        if excess < 0.0 {
+            first = Some((place, request.arrival));
+        } else if excess > most && seconds >= 1.0 {
+            (most, raised) = (excess, rate.to(count / seconds));
+        }
+    }
+    raised
 }
 
 /// The variance of the number of arrivals, over that of independent ones. It is at least 1.

@@ -174,6 +174,20 @@ fn a_flood_is_laid_on_its_sender_and_not_on_the_largest_tenant() {
 }
 
 #[test]
+fn a_senders_rate_is_that_of_its_flood_even_if_misses_began_before_it() {
+    for (tenant, expected) in [(NEWCOMER, 16.0), (CHAT, 20.0)] {
+        let requests = [traffic(1), sent(tenant, 16.0, 360.0..400.0, 1)].concat();
+        let mut requests = serve(requests, steadily);
+        let early = requests.iter_mut().filter(|it| (270.0..360.0).contains(&it.arrival));
+        early.step_by(5).for_each(|request| request.verdict = Verdict::SlowStart);
+        let [incident] = &found(vec![requests])[..] else { panic!("not one incident") };
+        let (before, _) = incident.explanation.split_once(" requests/s").expect("a rate");
+        let rate: f64 = before.rsplit(' ').next().unwrap().parse().unwrap();
+        assert!((rate / expected - 1.0).abs() < 0.1, "{incident:?}");
+    }
+}
+
+#[test]
 fn nobody_is_blamed_when_everyone_sends_more() {
     let more = traffic(2).into_iter().filter(|request| CHANGE.contains(&request.arrival));
     let requests = traffic(1).into_iter().chain(more).collect();

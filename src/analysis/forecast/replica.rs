@@ -87,7 +87,8 @@ impl<'a> Replica<'a> {
         let largest = limits.or(sample.peak);
         let work = WorkModel { costs, largest, shared: sample.shared, usual: batch(50.0) };
         let turned_away = during(sample.requests, turned_away);
-        let traffic = Traffic::new(sample.requests, turned_away, |request| work.of(request))
+        let is_miss = |index| is_miss(&sample, &deadlines, index);
+        let traffic = Traffic::new(sample.requests, turned_away, |it| work.of(it), is_miss)
             .ok_or(Unknown::ModelDoesNotFit)?;
         let mix = &sample.requests[traffic.mix_from..];
         let busy_from = batch(75.0).sequences;
@@ -229,11 +230,15 @@ fn long_enough<'a>(requests: &'a [Request], goals: &[Goal]) -> Result<Sample<'a>
 /// Whether the requests from this index on met their targets by more than luck.
 fn has_held(sample: &Sample<'_>, deadlines: &[Deadlines], from: usize, turned_away: usize) -> bool {
     let (mut misses, mut allowed) = (turned_away as f64, 0.0);
-    for (index, (span, deadlines)) in sample.spans.iter().zip(deadlines).enumerate().skip(from) {
-        misses += f64::from(deadlines.miss(sample.ttft(index), span.seconds()).is_some());
-        allowed += deadlines.allowance;
+    for index in from..deadlines.len() {
+        misses += f64::from(is_miss(sample, deadlines, index));
+        allowed += deadlines[index].allowance;
     }
     misses + 2.0 * misses.sqrt() <= allowed
+}
+
+fn is_miss(sample: &Sample<'_>, deadlines: &[Deadlines], index: usize) -> bool {
+    deadlines[index].miss(sample.ttft(index), sample.spans[index].seconds()).is_some()
 }
 
 /// Goes by the median run of requests, so that one outage or one flood does not count.

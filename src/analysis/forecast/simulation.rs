@@ -188,8 +188,12 @@ impl Scenario {
     /// Serves Poisson arrivals, step by step, and returns them in order of arrival.
     pub fn log(&self, rate: f64, count: usize, seed: u64) -> Vec<Request> {
         let mut rng = Rng::with_seed(seed);
-        let mut requests = self.arrivals(rate, count, &mut rng);
-        let mut waiting: VecDeque<_> = (0..count).collect();
+        self.serve(self.arrivals(rate, count, &mut rng), &mut rng)
+    }
+
+    /// Gives requests their times. They must be in order of arrival.
+    pub fn serve(&self, mut requests: Vec<Request>, rng: &mut Rng) -> Vec<Request> {
+        let mut waiting: VecDeque<_> = (0..requests.len()).collect();
         let mut running = Vec::<Sequence>::new();
         let (mut now, mut reserved, mut heat) = (0.0, 0, 0.0);
         let room = |request: &Request| request.input + request.output;
@@ -254,7 +258,7 @@ impl Scenario {
         (seconds, self.per_token * tokens)
     }
 
-    fn arrivals(&self, rate: f64, count: usize, rng: &mut Rng) -> Vec<Request> {
+    pub fn arrivals(&self, rate: f64, count: usize, rng: &mut Rng) -> Vec<Request> {
         let mut arrival = 0.0;
         let request = |_| {
             arrival += exponential(rng) / rate;

@@ -206,6 +206,27 @@ fn a_daily_curve_and_a_closed_night_are_not_taken_for_bursts() {
 }
 
 #[test]
+fn one_flood_is_an_incident_but_several_are_the_traffic() {
+    let estimate = |floods: &[f64]| {
+        let rng = &mut fastrand::Rng::with_seed(1);
+        let mut requests = FEW_SLOTS.arrivals(4.0, 3000, rng);
+        for start in floods {
+            let flood = FEW_SLOTS.arrivals(14.0, 400, rng).into_iter();
+            requests.extend(flood.map(|it| Request { arrival: start + it.arrival, ..it }));
+        }
+        requests.sort_by(|a, b| a.arrival.total_cmp(&b.arrival));
+        rates(&forecast(&FEW_SLOTS, FEW_SLOTS.serve(requests, rng)))[1]
+    };
+    let steady = estimate(&[]);
+    // The last of these floods has not ended when the log does.
+    for start in [0.0, 300.0, 730.0] {
+        let found = estimate(&[start]);
+        assert!((found / steady - 1.0).abs() < 0.1, "{found} against {steady} at {start}");
+    }
+    assert!(estimate(&[100.0, 300.0, 500.0]) < 0.6 * steady);
+}
+
+#[test]
 fn each_log_that_cannot_tell_gets_its_reason() {
     let log = CHAT.log(12.0, 3000, 1);
     let changed = |change: &dyn Fn(usize, Request) -> Request| {
