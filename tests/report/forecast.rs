@@ -44,13 +44,16 @@ fn a_log_with_objectives_needs_only_the_limits_and_sizes_a_fleet_by_low() {
 
     // Requests that are not judged are load too, and the limits may come from the file.
     let file = tempfile::NamedTempFile::new().unwrap();
-    let table = "name = 'default'\nurl = 'http://127.0.0.1:1'\nslots = 40\nkv_tokens = 1000000";
-    std::fs::write(&file, format!("[[upstream]]\n{table}")).unwrap();
+    let table = "url = 'http://127.0.0.1:1'\nslots = 40\nkv_tokens = 1000000";
     let path = file.path().to_str().unwrap();
     let flags = ["--config", path, "--slo-ttft=500ms", "--slo-tpot=200ms"];
     let some_left =
         |number| json!({"outcome": if number % 3 == 0 { "cancelled" } else { "completed" }});
-    assert_eq!(&upstream(&flags, log(some_left).concat())["forecast"], forecast);
+    // A sidecar's file is read on another host, where its name stands for any upstream.
+    for name in ["default", "{workload}"] {
+        std::fs::write(&file, format!("[[upstream]]\nname = '{name}'\n{table}")).unwrap();
+        assert_eq!(&upstream(&flags, log(some_left).concat())["forecast"], forecast, "{name}");
+    }
 }
 
 #[test]

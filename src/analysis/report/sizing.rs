@@ -163,3 +163,36 @@ fn product(a: Option<f64>, b: Option<f64>) -> Option<f64> {
 }
 
 pub(super) const HOUR: f64 = 3600.0;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_low_of_zero_leaves_the_demand_to_the_capacity() {
+        let capacity = Capacity {
+            rates: Rates {
+                requests_per_second: 4.0,
+                input_tokens_per_second: 400.0,
+                output_tokens_per_second: 80.0,
+            },
+            bound: CapacityBound::AtLeast,
+            requests: 1000,
+            stretches: 5,
+            mean_input_tokens: Some(100.0),
+            mean_output_tokens: Some(20.0),
+            failed_at_requests_per_second: None,
+            outdated: false,
+            outdated_since: None,
+        };
+        let demand = |low| {
+            let forecast = &Forecast { requests_per_second: Some(9.0), low, ..Forecast::default() };
+            let replica =
+                Replica { served: None, capacity: Some(&capacity), forecast, lengths: [None; 2] };
+            let found = Demand::new(40.0, &Questions::default(), &replica);
+            (found.replicas, found.basis)
+        };
+        assert_eq!(demand(Some(8.0)), (Some(5), Some(Basis::Forecast)));
+        assert_eq!(demand(Some(0.0)), (Some(10), Some(Basis::Capacity)));
+    }
+}
