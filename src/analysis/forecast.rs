@@ -3,10 +3,11 @@
 //! 1. `sample` works out what else ran during each request.
 //! 2. `costs` fits a step's costs to the streams' speeds since the server last changed.
 //! 3. `search` checks a `model` with those costs against what was seen, and then replays the
-//!    `traffic` through it, faster and faster.
+//!    `traffic` through it, faster and faster. A single `flood` is no part of that.
 //! 4. `replica` takes those steps, and searches again with a worse model and a better one.
 
 mod costs;
+mod flood;
 mod linear;
 mod model;
 mod replica;
@@ -40,7 +41,7 @@ pub fn for_replica(requests: Vec<Request>, goals: &[Goal], limits: ReplicaLimits
 }
 
 /// Forecasts the rate of one replica, with a range that covers the busiest of those that still run.
-/// Their requests are copied for one replica at a time.
+/// Their requests come newest first, and are copied for one replica at a time.
 pub fn for_replicas<R>(
     replicas: impl Iterator<Item = (ReplicaLimits, R)>,
     goals: &[Goal],
@@ -59,7 +60,8 @@ where
     R: Iterator<Item = Request> + Clone,
 {
     let mut replicas: Vec<_> = replicas.collect();
-    let arrivals = |all: &R| all.clone().filter(|it| !it.is_turned_away).map(|it| it.arrival);
+    let answered = |all: &R| all.clone().filter(|it| !it.is_turned_away).take(MAX_REQUESTS);
+    let arrivals = |all: &R| answered(all).map(|it| it.arrival);
     let all = || replicas.iter().flat_map(|(_, requests)| arrivals(requests));
     let (start, end) = (all().fold(f64::MAX, f64::min), all().fold(f64::MIN, f64::max));
     // A replica still runs if it had a request in the last tenth of the time.
@@ -78,7 +80,8 @@ pub struct Forecast {
     /// The rate to plan with. It is given even without an estimate, if only the limits are missing.
     pub low: Option<f64>,
     pub high: Option<f64>,
-    /// `low` as a multiple of the rate at which the requests arrived.
+    /// `low` as a multiple of the rate at which the requests arrived. Where floods keep costing the
+    /// target, that is their rate.
     pub headroom: Option<f64>,
     pub limited_by: Option<Bottleneck>,
     pub unknown: Option<Unknown>,
@@ -262,5 +265,7 @@ impl Unknown {
 
 /// A forecast uses at most this many of a replica's requests, the newest.
 pub const MAX_REQUESTS: usize = 20_000;
+/// Among this many, it looks for floods that recur.
+pub const MAX_HISTORY: usize = 10 * MAX_REQUESTS;
 /// Each forecast takes time, and more replicas would add little.
 const MAX_REPLICAS: usize = 5;

@@ -18,7 +18,7 @@ pub use suggestion::SuggestedObjectives;
 use super::capacity::{Capacity, Load, LoadCurve, NoCapacity, Period};
 use super::diagnosis::{self, Cause, Incident, Names};
 use super::forecast::{
-    self, CurvePoint, Forecast, Goal, MAX_REQUESTS, ReplicaLimits, Request, Unknown, WhatIf,
+    self, CurvePoint, Forecast, Goal, MAX_HISTORY, ReplicaLimits, Request, Unknown, WhatIf,
 };
 use super::row::{ClassCriteria, Log, Micros, Profile, Row, Table, UpstreamLog, by_instance};
 use super::statistics::{Quantity, Statistics, Summary, Tally, ratio};
@@ -216,7 +216,7 @@ fn forecast(
     what_if: &[WhatIf],
 ) -> Forecast {
     fn newest(rows: &[Row]) -> impl Iterator<Item = Request> + Clone {
-        let of = |kind: fn(&Row) -> _| rows.iter().rev().filter_map(kind).take(MAX_REQUESTS);
+        let of = |kind: fn(&Row) -> _| rows.iter().rev().filter_map(kind).take(MAX_HISTORY);
         of(Request::from_row).chain(of(Request::turned_away))
     }
     let replicas = instances.iter().zip(engines).map(|(rows, &Engine { slots, kv_tokens, .. })| {

@@ -4,6 +4,7 @@
 //! is close to the idle latency. After changing a constant here, run `benches/forecast.rs`.
 
 use super::costs::{self, Costs};
+use super::flood::{self, Floods};
 use super::model::{Model, ReplicaLimits, Unseen, WorkModel};
 use super::request::{Deadlines, Goal, Request, Shared, WhatIf};
 use super::sample::{Batch, Sample};
@@ -27,12 +28,16 @@ pub(super) fn forecast(
     requests.sort_unstable_by(|a, b| {
         a.arrival.total_cmp(&b.arrival).then_with(|| tie_break(a).cmp(&tie_break(b)))
     });
+    let floods = Floods::find(requests.iter().map(|it| (it.arrival, is_miss(it, goals))));
+    let has_missed = misses(&requests, goals) > allowed(&requests, goals);
+    let flood_rate = floods.present_rate().filter(|_| has_missed);
     let turned_away: Vec<_> = requests.extract_if(.., |request| request.is_turned_away).collect();
     let newest = &requests[requests.len().saturating_sub(MAX_REQUESTS)..];
-    let replica = Replica::fit(newest, &turned_away, goals, limits);
+    let replica = Replica::fit(newest, &turned_away, &floods, goals, limits);
+    let found = replica.and_then(|replica| replica.forecast(what_if, flood_rate));
     Forecast {
         is_cache_unreported: !newest.iter().any(|request| request.is_cache_reported),
-        ..replica.and_then(|replica| replica.forecast(what_if)).unwrap_or_else(Forecast::from)
+        ..found.unwrap_or_else(Forecast::from)
     }
 }
 
@@ -41,7 +46,7 @@ struct Replica<'a> {
     goals: &'a [Goal],
     limits: ReplicaLimits,
     /// The requests that `traffic` repeats.
-    mix: &'a [Request],
+    mix: Vec<Request>,
     traffic: Traffic,
     /// Whether the mix met its targets by more than luck.
     has_held: bool,
@@ -59,8 +64,9 @@ struct Replica<'a> {
 
 impl<'a> Replica<'a> {
     fn fit(
-        requests: &'a [Request],
+        requests: &[Request],
         turned_away: &[Request],
+        floods: &Floods,
         goals: &'a [Goal],
         limits: ReplicaLimits,
     ) -> Result<Self, Unknown> {
@@ -86,24 +92,20 @@ impl<'a> Replica<'a> {
         let batch = |percent| Batch::percentile(percent, sample.streams.iter().map(|it| it.batch));
         let largest = limits.or(sample.peak);
         let work = WorkModel { costs, largest, shared: sample.shared, usual: batch(50.0) };
-        let turned_away = during(sample.requests, turned_away);
-        let is_miss = |index| is_miss(&sample, &deadlines, index);
-        let traffic = Traffic::new(sample.requests, turned_away, |it| work.of(it), is_miss)
+        let incident = floods.incident(sample.requests);
+        let turned_away = flood::without(&incident, during(sample.requests, turned_away));
+        let mut mix = flood::without(&incident, sample.requests);
+        let traffic = Traffic::new(&mix, &turned_away, |request| work.of(request))
             .ok_or(Unknown::ModelDoesNotFit)?;
-        let mix = &sample.requests[traffic.mix_from..];
+        mix.drain(..traffic.mix_from);
         let busy_from = batch(75.0).sequences;
         let busy = sample.streams.iter().filter(|stream| stream.batch.sequences >= busy_from);
         Ok(Self {
             goals,
             limits,
+            has_held: has_held(&mix, &turned_away, goals),
+            sheds_load: sheds_load(&mix, &turned_away, goals),
             mix,
-            has_held: has_held(
-                &sample,
-                &deadlines,
-                traffic.mix_from,
-                during(mix, turned_away).len(),
-            ),
-            sheds_load: sheds_load(mix, turned_away, goals),
             traffic,
             model,
             work,
@@ -113,7 +115,7 @@ impl<'a> Replica<'a> {
         })
     }
 
-    fn forecast(&self, what_if: &[WhatIf]) -> Result<Forecast, Unknown> {
+    fn forecast(&self, what_if: &[WhatIf], flood_rate: Option<f64>) -> Result<Forecast, Unknown> {
         let changed = |request: &Request| what_if.iter().fold(*request, |it, by| by.apply(it));
         let requests: Vec<_> = self.mix.iter().map(changed).collect();
         let deadlines = deadlines(&requests, self.goals);
@@ -135,10 +137,11 @@ impl<'a> Replica<'a> {
         }
         let low = self.low(&search, model, estimate).max(floor);
         let high = self.high(&search, model, estimate).max(estimate);
+        let load = flood_rate.unwrap_or_default().max(offered_rate);
         let range = Forecast {
             low: Some(low),
             high: Some(high),
-            headroom: Some(low / offered_rate),
+            headroom: Some(low / load),
             work: Some(self.work),
             mean_work: mean(self.mix.iter().map(|it| self.work.of(it))).unwrap_or_default(),
             ..Forecast::default()
@@ -198,8 +201,8 @@ impl<'a> Replica<'a> {
 
     /// Whether the model holds the mix at this rate, without any what-if.
     fn holds_as_logged(&self, rate: f64) -> bool {
-        let deadlines = deadlines(self.mix, self.goals);
-        self.search(self.mix, &deadlines).holds(&self.model, rate)
+        let deadlines = deadlines(&self.mix, self.goals);
+        self.search(&self.mix, &deadlines).holds(&self.model, rate)
     }
 
     fn search<'b>(&'b self, requests: &'b [Request], deadlines: &'b [Deadlines]) -> Search<'b> {
@@ -227,18 +230,20 @@ fn long_enough<'a>(requests: &'a [Request], goals: &[Goal]) -> Result<Sample<'a>
     sample.filter(|sample| sample.streams.len() >= MIN_STREAMS).ok_or(Unknown::TooFewStreams)
 }
 
-/// Whether the requests from this index on met their targets by more than luck.
-fn has_held(sample: &Sample<'_>, deadlines: &[Deadlines], from: usize, turned_away: usize) -> bool {
-    let (mut misses, mut allowed) = (turned_away as f64, 0.0);
-    for index in from..deadlines.len() {
-        misses += f64::from(is_miss(sample, deadlines, index));
-        allowed += deadlines[index].allowance;
-    }
-    misses + 2.0 * misses.sqrt() <= allowed
+/// Whether the requests met their targets by more than luck.
+fn has_held(requests: &[Request], turned_away: &[Request], goals: &[Goal]) -> bool {
+    let misses = misses(requests, goals) + during(requests, turned_away).len() as f64;
+    misses + 2.0 * misses.sqrt() <= allowed(requests, goals)
 }
 
-fn is_miss(sample: &Sample<'_>, deadlines: &[Deadlines], index: usize) -> bool {
-    deadlines[index].miss(sample.ttft(index), sample.spans[index].seconds()).is_some()
+fn misses(requests: &[Request], goals: &[Goal]) -> f64 {
+    requests.iter().filter(|request| is_miss(request, goals)).count() as f64
+}
+
+fn is_miss(request: &Request, goals: &[Goal]) -> bool {
+    let ttft = request.ttft.unwrap_or_default();
+    let (deadlines, decoding) = (goal(goals, request).deadlines(request), request.duration - ttft);
+    request.is_turned_away || deadlines.miss(ttft.into(), decoding.into()).is_some()
 }
 
 /// Goes by the median run of requests, so that one outage or one flood does not count.
@@ -299,8 +304,7 @@ mod tests {
         let goals = [Goal { target: 0.75, ..goal(1.0, 1.0) }];
         for (misses, expected) in [(9, true), (10, false)] {
             let requests = lone_streams(1.0, &[(misses, 20.0, 2.0), (60 - misses, 20.0, 1.0)]);
-            let sample = Sample::trimmed(&requests).unwrap();
-            assert_eq!(has_held(&sample, &deadlines(&requests, &goals), 0, 0), expected);
+            assert_eq!(has_held(&requests, &[], &goals), expected);
         }
     }
 

@@ -205,25 +205,43 @@ fn a_daily_curve_and_a_closed_night_are_not_taken_for_bursts() {
     );
 }
 
+/// Forecasts from 4 requests a second, and floods of `size` requests at 14 a second more.
+fn flooded(seconds: usize, starts: &[f64], size: usize, sender: Scenario) -> Forecast {
+    let rng = &mut fastrand::Rng::with_seed(1);
+    let mut requests = FEW_SLOTS.arrivals(4.0, 4 * seconds, rng);
+    for start in starts {
+        let flood = sender.arrivals(14.0, size, rng).into_iter();
+        requests.extend(flood.map(|it| Request { arrival: start + it.arrival, ..it }));
+    }
+    requests.sort_by(|a, b| a.arrival.total_cmp(&b.arrival));
+    forecast(&FEW_SLOTS, FEW_SLOTS.serve(requests, rng))
+}
+
 #[test]
 fn one_flood_is_an_incident_but_several_are_the_traffic() {
-    let estimate = |floods: &[f64]| {
-        let rng = &mut fastrand::Rng::with_seed(1);
-        let mut requests = FEW_SLOTS.arrivals(4.0, 3000, rng);
-        for start in floods {
-            let flood = FEW_SLOTS.arrivals(14.0, 400, rng).into_iter();
-            requests.extend(flood.map(|it| Request { arrival: start + it.arrival, ..it }));
-        }
-        requests.sort_by(|a, b| a.arrival.total_cmp(&b.arrival));
-        rates(&forecast(&FEW_SLOTS, FEW_SLOTS.serve(requests, rng)))[1]
-    };
-    let steady = estimate(&[]);
+    let estimate = |starts: &[f64], sender| rates(&flooded(750, starts, 400, sender))[1];
+    let steady = estimate(&[], FEW_SLOTS);
+    let lighter = Scenario { output: 0.5 * FEW_SLOTS.output, ..FEW_SLOTS };
     // The last of these floods has not ended when the log does.
-    for start in [0.0, 300.0, 730.0] {
-        let found = estimate(&[start]);
+    for (start, sender) in
+        [(0.0, FEW_SLOTS), (300.0, FEW_SLOTS), (710.0, lighter), (730.0, FEW_SLOTS)]
+    {
+        let found = estimate(&[start], sender);
         assert!((found / steady - 1.0).abs() < 0.1, "{found} against {steady} at {start}");
     }
-    assert!(estimate(&[100.0, 300.0, 500.0]) < 0.6 * steady);
+    assert!(estimate(&[100.0, 300.0, 500.0], FEW_SLOTS) < 0.6 * steady);
+}
+
+#[test]
+fn there_is_no_headroom_while_floods_keep_costing_the_target() {
+    let has_room = |seconds, starts: &[f64], size| {
+        flooded(seconds, starts, size, FEW_SLOTS).headroom.unwrap() > 1.0
+    };
+    assert!(has_room(1500, &[500.0], 400));
+    assert!(has_room(6000, &[100.0, 400.0], 400), "they have stopped");
+    assert!(!has_room(750, &[725.0], 400), "it is going on");
+    assert!(!has_room(4000, &[600.0, 1800.0, 3000.0], 1500), "each is as long as a load");
+    assert!(!has_room(12_000, &[600.0, 6200.0, 11_800.0], 400), "a replay holds only one");
 }
 
 #[test]

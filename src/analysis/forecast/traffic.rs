@@ -1,12 +1,12 @@
 //! Turns logged requests into steady traffic: the newest mix of lengths, with the log's bursts but
-//! without its daily curve or a single flood.
+//! without its daily curve.
 
 use std::ops::Range;
 
 use super::MAX_REQUESTS;
 use super::model::Job;
 use super::request::Request;
-use crate::analysis::statistics::{median, percentile};
+use crate::analysis::statistics::percentile;
 
 /// Traffic to replay at any rate.
 pub(super) struct Traffic {
@@ -22,37 +22,28 @@ pub(super) struct Traffic {
 }
 
 impl Traffic {
-    /// Both kinds of request must be in order of arrival, and `is_miss` takes an index into the
-    /// first. Returns `None` if the mix arrived all at once.
+    /// Both kinds of request must be in order of arrival. Returns `None` if the mix arrived all at
+    /// once.
     pub fn new(
         requests: &[Request],
         turned_away: &[Request],
         work: impl Fn(&Request) -> f64,
-        is_miss: impl Fn(usize) -> bool,
     ) -> Option<Self> {
         let mix_from = newest_mix(&requests.iter().map(work).collect::<Vec<_>>());
         let (mix, since) = (requests.len() - mix_from, requests[mix_from].arrival);
         // A server that sheds load sheds the bursts, so the answered requests alone look too even.
-        let answered = requests.iter().enumerate().map(|(index, it)| (it.arrival, is_miss(index)));
         let mut arrivals: Vec<_> =
-            answered.chain(turned_away.iter().map(|it| (it.arrival, true))).collect();
-        arrivals.sort_by(|a, b| a.0.total_cmp(&b.0));
-        let raw: Vec<_> = arrivals.windows(2).map(|two| two[1].0 - two[0].0).collect();
+            requests.iter().chain(turned_away).map(|it| it.arrival).collect();
+        arrivals.sort_by(f64::total_cmp);
+        let raw: Vec<_> = arrivals.windows(2).map(|two| two[1] - two[0]).collect();
         // The very longest gaps are outages and closed nights.
         let longest = percentile(99.8, raw.iter().copied())?;
         let cut: Vec<_> = raw.iter().map(|gap| gap.min(longest)).collect();
         // The server feels a change of load as a burst unless it lasts many requests' durations.
         let durations = requests.iter().map(|request| f64::from(request.duration)).sum::<f64>();
         let window = (20.0 * durations / cut.iter().sum::<f64>()) as usize;
-        // A flood that the server could not take was an incident. Replayed as a usual burst, it would
-        // set the forecast by itself for as long as it stayed in the log.
-        let was_incident = |flood: &Range<usize>| {
-            5 * arrivals[flood.clone()].iter().filter(|(_, is_miss)| *is_miss).count() > flood.len()
-        };
-        let flood = single_flood(&raw).filter(was_incident).unwrap_or_default();
-        let usual = |gaps: &[f64]| [&gaps[..flood.start], &gaps[flood.end..]].concat();
-        let levelled = level(&usual(&cut), window.max(MIN_WINDOW));
-        let (own, gaps) = if is_uneven(&levelled) { (&raw, usual(&raw)) } else { (&cut, levelled) };
+        let levelled = level(&cut, window.max(MIN_WINDOW));
+        let (own, gaps) = if is_uneven(&levelled) { (&raw, &raw) } else { (&cut, &levelled) };
 
         let offered = mix + turned_away.iter().filter(|it| it.arrival >= since).count();
         let offered_rate = 1.0 / mean(&own[arrivals.len() - offered..]);
@@ -94,28 +85,6 @@ fn newest_mix(work: &[f64]) -> usize {
         from -= MIX_STEP;
     }
     0
-}
-
-/// Finds the gaps over which requests piled up far higher than at any other time, in front of a
-/// server that is `RAMP` times as fast as they usually arrive.
-fn single_flood(gaps: &[f64]) -> Option<Range<usize>> {
-    let usual = median(gaps.chunks_exact(NEAREST).map(mean))?;
-    let (mut highest, mut runner_up, mut flood) = (0.0, 0.0, 0..0);
-    let (mut pile, mut start) = (0.0, 0);
-    for (index, gap) in gaps.iter().enumerate() {
-        pile = (pile + 1.0 - RAMP * gap / usual).max(0.0);
-        if pile == 0.0 {
-            start = index + 1;
-        } else if pile > highest {
-            if start != flood.start {
-                runner_up = highest;
-            }
-            (highest, flood) = (pile, start..index + 1);
-        } else if start != flood.start {
-            runner_up = pile.max(runner_up);
-        }
-    }
-    (highest > FLOOD * runner_up && 2 * flood.len() < gaps.len()).then_some(flood)
 }
 
 /// Divides each gap by the mean of the `window` gaps around it. Where the rate differs on its two
@@ -169,5 +138,3 @@ const MIX_STEP: usize = 250;
 const MIN_WINDOW: usize = 1000;
 const NEAREST: usize = 100;
 const RAMP: f64 = 1.5;
-/// A flood piles up this many times as high as any other burst.
-const FLOOD: f64 = 4.0;

@@ -53,7 +53,7 @@ fn model(seconds: f64, slots: Option<u32>) -> Model {
 }
 
 fn traffic(requests: &[Request]) -> Traffic {
-    Traffic::new(requests, &[], |request| request.input.into(), |_| false).unwrap()
+    Traffic::new(requests, &[], |request| request.input.into()).unwrap()
 }
 
 /// The row of a completed request, with these fields added.
@@ -306,9 +306,7 @@ fn one_long_gap_is_an_outage_but_many_are_replayed() {
     let runs = [[(99, 1.0, 1.0), (1, 101.0, 1.0)].repeat(20), vec![(1, 0.0, 1.0)]].concat();
     let bursts = traffic(&lone_streams(1.0, &runs));
     assert_eq!((bursts.own_rate, bursts.burstiness.round()), (0.5, 5.0));
-    assert!(
-        Traffic::new(&lone_streams(1.0, &[(1000, 0.0, 1.0)]), &[], |_| 1.0, |_| false).is_none()
-    );
+    assert!(Traffic::new(&lone_streams(1.0, &[(1000, 0.0, 1.0)]), &[], |_| 1.0).is_none());
 }
 
 #[test]
