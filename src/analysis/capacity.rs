@@ -18,7 +18,7 @@ use super::forecast::is_probe;
 use super::row::{ClassCriteria, Row};
 use super::statistics::{Quantity, Rates, Summary, WorkTotals};
 use crate::meter::slo::Class;
-use stretch::{Judgement, Replica, SAME_LOAD, StretchSet};
+use stretch::{Judgement, Replica, SAME_LOAD, StretchSet, mean_lengths};
 
 /// The requests that count as load, for each replica.
 pub struct Load<'a> {
@@ -113,7 +113,8 @@ impl Capacity {
         let requests = held.rows().count() as f64;
         let tokens = held.rows().collect::<WorkTotals>().all.per(requests / rate);
 
-        let failed = replicas.iter().flat_map(Replica::failed_rates);
+        let lengths = mean_lengths(held.rows());
+        let failed = replicas.iter().flat_map(|replica| replica.failed_rates(lengths));
         let is_measured = failed.clone().any(|failed| failed > busiest * (1.0 + SAME_LOAD));
         let outdated_since = outdated_since(replicas, rate);
         Ok(Self {

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::curve::{SpanTotals, TimeSlots};
 use crate::analysis::row::{ClassCriteria, Micros, Row};
-use crate::analysis::statistics::Tally;
+use crate::analysis::statistics::{Tally, mean};
 use crate::meter::record::Outcome;
 
 /// One instance's requests, in order of arrival, and their stretches.
@@ -115,16 +115,28 @@ impl<'a> Replica<'a> {
     }
 
     /// The rates at which it failed for its load. A stretch with a surge tells of no rate: its mean
-    /// was never offered, and the surge was too short to count as a load.
-    pub fn failed_rates(&self) -> impl Iterator<Item = f64> + Clone {
-        let failed = self.stretches.iter().filter(|it| it.finding.has_failed());
-        failed.filter(|it| !it.is_interrupted && !self.has_surge(it)).map(|it| it.rate)
+    /// was never offered, and the surge was too short to count as a load. Nor does one that has the
+    /// backlog of a higher load, or far longer prompts or answers than these `lengths`.
+    pub fn failed_rates(&self, lengths: [f64; 2]) -> impl Iterator<Item = f64> + Clone {
+        let is_heavier = move |stretch: &Stretch| {
+            let own = mean_lengths(self.rows[stretch.rows.clone()].iter());
+            own.into_iter().zip(lengths).any(|(own, usual)| own > HEAVIER * usual)
+        };
+        let mut highest = 0.0;
+        let failed = self.stretches.iter().filter(move |it| {
+            highest = if it.finding.has_failed() { it.rate.max(highest) } else { 0.0 };
+            it.finding.has_failed() && it.is_near(highest)
+        });
+        failed
+            .filter(move |it| !it.is_interrupted && !self.has_surge(it) && !is_heavier(it))
+            .map(|it| it.rate)
     }
 
-    /// Whether a tenth of its requests arrived at far more than its mean rate.
+    /// Whether a tenth as many requests as it has arrived at far more than its mean rate. They may
+    /// reach beyond its end, since they then delayed its last ones.
     fn has_surge(&self, stretch: &Stretch) -> bool {
-        let rows = &self.rows[stretch.rows.clone()];
-        let part = rows.len() / 10;
+        let part = stretch.rows.len() / 10;
+        let rows = &self.rows[stretch.rows.start..(stretch.rows.end + part).min(self.rows.len())];
         let mut spans = rows.iter().zip(&rows[part..]);
         let shortest = part as f64 / (SURGE * stretch.rate);
         spans.any(|(first, last)| last.arrival.seconds_since(first.arrival) < shortest)
@@ -138,6 +150,13 @@ impl<'a> Replica<'a> {
             outcomes.filter(|it| matches!(it, UpstreamError | Truncated | Unreachable | Shutdown));
         20 * errors.count() >= stretch.rows.len()
     }
+}
+
+/// The mean input and output tokens, or 0 where no row has them.
+pub(super) fn mean_lengths<'a>(rows: impl Iterator<Item = &'a Row> + Clone) -> [f64; 2] {
+    let inputs = mean(rows.clone().filter_map(|row| row.input.get().map(f64::from)));
+    let outputs = mean(rows.filter_map(|row| row.output.get().map(f64::from)));
+    [inputs, outputs].map(Option::unwrap_or_default)
 }
 
 /// The runs of rows that arrived while the replica was down or hung: it began no answer at all.
@@ -340,6 +359,8 @@ impl<'a> StretchSet<'a> {
 pub(super) const SAME_LOAD: f64 = 0.1;
 /// By chance, the rate of 100 arrivals is hardly ever this many times the mean.
 const SURGE: f64 = 1.6;
+/// Requests that are this many times as long are other traffic.
+const HEAVIER: f64 = 1.5;
 /// Each request is in this many stretches.
 const OVERLAPPING: usize = 10;
 /// A count of misses may be off by this many standard deviations by chance alone.

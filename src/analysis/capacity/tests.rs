@@ -94,21 +94,34 @@ fn stretches_meet_both_least_lengths_and_start_a_tenth_apart() {
 #[test]
 fn a_flood_is_not_averaged_with_the_calm_around_it() {
     // One request a second holds, and all miss during a flood of four a second.
-    let found = |flood: u32| {
+    let found = |flood: u32, backlog: u32| {
         let mut rows = each_second(4000 + flood);
         for (index, row) in (0..).zip(&mut rows) {
             let flooding = index.clamp(2000, 2000 + flood) - 2000;
             row.arrival = at(f64::from(index) - 0.75 * f64::from(flooding));
-            if (2000..2000 + flood).contains(&index) {
+            if (2000..2000 + flood + backlog).contains(&index) {
                 row.verdict = Verdict::SlowStart;
             }
         }
         let found = capacity(&[replica(&rows, 1000, 60.0)]);
         (found["bound"].clone(), found["failed_at_requests_per_second"].as_f64())
     };
-    assert_eq!(found(400), (json!("at_least"), None));
-    let (bound, failed_at) = found(3000);
-    assert!(bound == "measured" && failed_at.is_some_and(|rate| rate >= 2.5), "{failed_at:?}");
+    for backlog in [0, 300] {
+        assert_eq!(found(430, backlog), (json!("at_least"), None));
+        let (bound, failed_at) = found(3000, backlog);
+        assert!(bound == "measured" && failed_at.is_some_and(|rate| rate >= 2.5), "{failed_at:?}");
+    }
+}
+
+#[test]
+fn a_failure_with_far_longer_prompts_measures_no_capacity() {
+    let bound = |input: u32| {
+        let calm = (0..3000).map(|second| row(second.into(), json!({"input_tokens": 100})));
+        let fields = json!({"input_tokens": input, "verdict": "slow_start"});
+        let busy = (6000..9000).map(|half| row(f64::from(half) / 2.0, fields.clone()));
+        capacity(&[replica(&Vec::from_iter(calm.chain(busy)), 1000, 60.0)])["bound"].clone()
+    };
+    assert_eq!([bound(140), bound(400)], ["measured", "at_least"]);
 }
 
 #[test]

@@ -107,7 +107,11 @@ impl Demand {
             replica.forecast.requests_per_second.and(replica.forecast.low).filter(|&it| it > 0.0);
         let is_binding = |capacity: &&Capacity| {
             let is_lower = |low| capacity.rates.requests_per_second < low;
-            low.is_none_or(|low| capacity.bound == CapacityBound::Measured && is_lower(low))
+            // A failure beyond the forecast's whole range says nothing against it.
+            let failed_and_high = capacity.failed_at_requests_per_second.zip(replica.forecast.high);
+            let is_telling = capacity.bound == CapacityBound::Measured
+                && failed_and_high.is_none_or(|(failed, high)| failed < high);
+            low.is_none_or(|low| is_telling && is_lower(low))
         };
         let capacity = capacity.filter(is_binding);
         let (basis, each, lengths) = match capacity {
@@ -168,31 +172,40 @@ pub(super) const HOUR: f64 = 3600.0;
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_low_of_zero_leaves_the_demand_to_the_capacity() {
+    /// The demand of 40 requests a second, where 4 have held and the forecast goes up to 12.
+    fn demand(low: f64, failed_at: Option<f64>) -> (Option<u64>, Option<Basis>) {
         let capacity = Capacity {
             rates: Rates {
                 requests_per_second: 4.0,
                 input_tokens_per_second: 400.0,
                 output_tokens_per_second: 80.0,
             },
-            bound: CapacityBound::AtLeast,
+            bound: failed_at.map_or(CapacityBound::AtLeast, |_| CapacityBound::Measured),
             requests: 1000,
             stretches: 5,
             mean_input_tokens: Some(100.0),
             mean_output_tokens: Some(20.0),
-            failed_at_requests_per_second: None,
+            failed_at_requests_per_second: failed_at,
             outdated: false,
             outdated_since: None,
         };
-        let demand = |low| {
-            let forecast = &Forecast { requests_per_second: Some(9.0), low, ..Forecast::default() };
-            let replica =
-                Replica { served: None, capacity: Some(&capacity), forecast, lengths: [None; 2] };
-            let found = Demand::new(40.0, &Questions::default(), &replica);
-            (found.replicas, found.basis)
-        };
-        assert_eq!(demand(Some(8.0)), (Some(5), Some(Basis::Forecast)));
-        assert_eq!(demand(Some(0.0)), (Some(10), Some(Basis::Capacity)));
+        let [low, requests_per_second, high] = [low, 10.0, 12.0].map(Some);
+        let forecast = &Forecast { requests_per_second, low, high, ..Forecast::default() };
+        let replica =
+            Replica { served: None, capacity: Some(&capacity), forecast, lengths: [None; 2] };
+        let found = Demand::new(40.0, &Questions::default(), &replica);
+        (found.replicas, found.basis)
+    }
+
+    #[test]
+    fn a_low_of_zero_leaves_the_demand_to_the_capacity() {
+        assert_eq!(demand(8.0, None), (Some(5), Some(Basis::Forecast)));
+        assert_eq!(demand(0.0, None), (Some(10), Some(Basis::Capacity)));
+    }
+
+    #[test]
+    fn a_flood_far_above_the_forecast_does_not_make_the_quiet_rate_the_limit() {
+        assert_eq!(demand(8.0, Some(7.0)), (Some(10), Some(Basis::Capacity)));
+        assert_eq!(demand(8.0, Some(30.0)), (Some(5), Some(Basis::Forecast)));
     }
 }
