@@ -36,25 +36,43 @@ impl Change {
         let ((one, one_margin), (other, other_margin)) =
             cells[0].estimate().zip(cells[1].estimate()).ok_or(Unknown::LoadsDiffer)?;
         let (outliers, rise) = Rise::find(cells[0].outliers(), 1.0, MIN_OUTLIERS);
-        let bias = possible_bias(sides);
+        let biases = possible_biases(sides);
+        let [too_high, too_low] = [f64::max, f64::min].map(|end| biases.map(|it| end(it, 0.0)));
         Ok(Self {
             ratio: f64::midpoint(one, other).exp(),
-            low: ((one - one_margin).min(other - other_margin) - bias.max(0.0)).exp(),
-            high: ((one + one_margin).max(other + other_margin) - bias.min(0.0)).exp(),
+            low: ((one - one_margin).min(other - other_margin) - too_high.iter().sum::<f64>())
+                .exp(),
+            high: ((one + one_margin).max(other + other_margin) - too_low.iter().sum::<f64>())
+                .exp(),
             outliers,
             has_more_outliers: rise == Rise::Clear,
         })
     }
 }
 
-/// How far the logarithm of the ratio may be too high because the second side's prompts are longer.
-/// It is negative if they are shorter.
+/// How far the logarithm of the ratio may be too high because the second side's prompts are longer,
+/// and because they come in bursts. Each is negative for the opposite change.
 ///
-/// Longer prompts also delay their neighbours, of which the fit explains only a part.
-fn possible_bias(sides: [&[Observation]; 2]) -> f64 {
-    let [before, after] = sides.map(|side| middle(side.iter().map(|it| it.length.max(1.0).ln())));
-    let longer = after - before;
-    NEIGHBOURS_BIAS * (longer - longer.clamp(-SAME_LENGTH, SAME_LENGTH))
+/// Such prompts also delay their neighbours, of which the fit explains only a part.
+fn possible_biases(sides: [&[Observation]; 2]) -> [f64; 2] {
+    let rise = |figure: fn(&Observation) -> f64, same: f64| {
+        let [before, after] = sides.map(|side| middle(side.iter().map(figure)));
+        after - before - (after - before).clamp(-same, same)
+    };
+    [
+        LENGTH_BIAS * rise(|it| it.length.max(1.0).ln(), SAME_LENGTH),
+        BURST_BIAS * rise(|it| it.unevenness, SAME_UNEVENNESS),
+    ]
+}
+
+/// How unlike the gaps on the two sides of an arrival are, from 0 to 1. At any rate, the mean is 0.5
+/// for independent arrivals, and more for bursts.
+fn unevenness(requests: &[Request], index: usize) -> f64 {
+    let Some([before, own, after]) = requests.get(index.wrapping_sub(1)..index + 2) else {
+        return 0.5;
+    };
+    let both = after.arrival - before.arrival;
+    if both > 0.0 { (2.0 * (own.arrival - before.arrival) / both - 1.0).abs() } else { 1.0 }
 }
 
 /// Each cell holds both sides' entries.
@@ -230,6 +248,7 @@ impl Observations {
                 load: stream.batch.sequences,
                 // Any two lengths compare here, since the fit explains their effect on the TPOT.
                 length: 1.0,
+                unevenness: 0.0,
             });
         }
 
@@ -247,6 +266,7 @@ impl Observations {
                 work: [1.0, others, prompt, sample.prompts_ahead(index)],
                 load: others + 1.0,
                 length: prompt,
+                unevenness: unevenness(requests, index),
             });
         }
     }
@@ -263,6 +283,8 @@ pub(super) struct Observation {
     pub load: f64,
     /// The length that must be alike for two latencies to be compared.
     pub length: f64,
+    /// The [`unevenness`] of its arrival, if bursts can bias this latency.
+    pub unevenness: f64,
 }
 
 impl Observation {
@@ -305,5 +327,8 @@ const MIN_OUTLIERS: f64 = 0.02;
 /// Lengths whose logarithms differ by less are those of the same traffic.
 const SAME_LENGTH: f64 = 0.2;
 /// Prompts of twice the length made the TTFT of simulated servers seem up to 13% slower.
-const NEIGHBOURS_BIAS: f64 = 0.25;
+const LENGTH_BIAS: f64 = 0.25;
+const SAME_UNEVENNESS: f64 = 0.1;
+/// Gaps that vary 2.2 times as much as independent ones made it seem up to 25% slower.
+const BURST_BIAS: f64 = 0.5;
 const MIN_SHOWN: usize = 20;

@@ -45,6 +45,26 @@ fn other_prompt_lengths_widen_the_interval_toward_what_they_could_hide() {
 }
 
 #[test]
+fn bursts_are_not_a_slower_server() {
+    let found = |scenario: Scenario| {
+        let rng = &mut fastrand::Rng::with_seed(2);
+        let (mut requests, mut arrival) = (scenario.arrivals(10.0, 4000, rng), 0.0);
+        for request in &mut requests {
+            // Most gaps are tiny, and their mean is still 0.1 s.
+            arrival += rng.f64().powi(9);
+            request.arrival = arrival;
+        }
+        let after = Observations::of_replica(&scenario.serve(requests, rng));
+        Comparison::of_speed(&observe(CHAT, 10.0, 4000, 1), &after, 0.05)
+    };
+    let same = found(CHAT);
+    let ttft = same.ttft.unwrap();
+    assert!(ttft.low < 1.0 && ttft.ratio > 1.1, "{ttft:?}");
+    assert_eq!(same.finding, Finding::Unknown);
+    assert_eq!(found(CHAT.slowed(1.2)).finding, Finding::Slower);
+}
+
+#[test]
 fn a_change_is_found_behind_a_load_that_hides_it() {
     assert_found(&against_chat(CHAT.slowed(1.2), 5.0, 4000), Finding::Slower, 1.2);
     assert_found(&against_chat(CHAT.slowed(0.8), 18.0, 4000), Finding::Faster, 0.8);
@@ -94,7 +114,8 @@ fn a_gain_in_one_latency_hides_nothing_in_the_other() {
 /// Observations with these latencies, which all had the same work and this load.
 fn at_load(load: f64, latencies: impl IntoIterator<Item = f64>) -> Vec<Observation> {
     let work = [1.0, 0.0, 0.0, 0.0];
-    let observation = |seconds| Observation { arrival: 0.0, seconds, work, load, length: 1.0 };
+    let observation =
+        |seconds| Observation { arrival: 0.0, seconds, work, load, length: 1.0, unevenness: 0.0 };
     latencies.into_iter().map(observation).collect()
 }
 
