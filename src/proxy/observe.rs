@@ -363,6 +363,12 @@ impl Observation {
         let values = self.client_values.for_metrics(meter, &class).custom.iter().cloned();
         let looking = AssertUnwindSafe(|| (meter.peek(at), meter.overrun(at)));
         let (progress, overrun) = catch_unwind(looking).unwrap_or_default();
+        let objectives = class.objectives;
+        let is_excused = match meter.phase() {
+            Phase::Waiting => progress.verdict.is_none() && objectives.ttft_bound(0).is_some(),
+            Phase::Streaming => objectives.max_gap.is_some_and(|limit| progress.silence <= limit),
+            Phase::Unstreamed => false,
+        };
         OpenRequest {
             request_id: context.request_id.clone().or_else(|| meter.response_id().map(Box::from)),
             upstream_request_id: context.upstream_request_id.clone(),
@@ -386,6 +392,7 @@ impl Observation {
             ttft: progress.ttft,
             max_gap: meter.longest_gap(),
             max_output: meter.request().max_tokens(),
+            is_excused,
         }
     }
 
@@ -557,6 +564,9 @@ pub struct OpenRequest {
     pub max_gap: Duration,
     #[serde(skip)]
     pub max_output: Option<u64>,
+    /// Whether it is a stream whose objectives still allow its silence.
+    #[serde(skip)]
+    pub is_excused: bool,
 }
 
 impl OpenRequest {

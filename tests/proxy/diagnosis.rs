@@ -43,6 +43,33 @@ async fn a_hang_fails_its_own_probe_until_the_output_returns() {
 }
 
 #[tokio::test]
+async fn a_silence_that_the_objectives_allow_is_no_hang() {
+    let (patient, strict) = (Upstream::new(), Upstream::new());
+    let tap = Tap::start(format!(
+        "{}path_prefix = '/patient'\n{}\n\
+         [[slo]]\nname = 'thinks'\nmatch.upstream = 'patient'\nmax_gap = '10m'\n\
+         [[slo]]\nname = 'steady'\nmax_gap = '5s'",
+        patient.named("patient"),
+        strict.named("strict"),
+    ));
+    let mut streams = Vec::new();
+    // The patient ones fall silent first, so they have been so for longer.
+    for (prefix, upstream) in [("/patient", &patient), ("", &strict)] {
+        for is_healthy in [true, false, false, false] {
+            let mut client = tap.send(chat().replacen(CHAT, &format!("{prefix}{CHAT}"), 1)).await;
+            let (mut server, _) = upstream.request().await;
+            server.begin_stream(&mut client).await;
+            match is_healthy {
+                true => server.finish_stream(&mut client).await,
+                false => streams.push((client, server)),
+            }
+        }
+    }
+    probes(&tap, "/healthz/upstream?name=strict", 503).await;
+    assert_eq!(tap.admin("/healthz/upstream?name=patient").await.status(), 200);
+}
+
+#[tokio::test]
 async fn an_upstream_that_is_down_is_an_incident_and_no_hang() {
     let tap = Tap::start("[[upstream]]\nname = 'a'\nurl = 'unix:/nonexistent/socket'");
     let all = tap.admin("/api/diagnosis").await.text().parse::<Value>().unwrap();

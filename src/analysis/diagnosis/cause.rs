@@ -225,7 +225,7 @@ impl Evidence {
                 missed("missed"),
             ),
             Self::SlowerServer { factor, tpot, is_cache_reported } => format!(
-                "At equal load, {} took {} times as long for a token: {}{}{}",
+                "At equal load, {} took {} times as long for a token, and the median TPOT was {}{}{}",
                 culprit_or("the server"),
                 number(*factor),
                 duration(tpot.during),

@@ -242,12 +242,24 @@ impl Shift {
         if rate.shift < (4.5 * rate.error).min(0.5) {
             rate.shift = 0.0;
         }
-        for (own, others) in self.figures.iter_mut().zip(rest.figures) {
-            if others.shift + 2.0 * others.error >= 0.6 * own.shift {
+        // Shorter requests stay as they are, so that many cheap ones are not priced as usual ones.
+        for (own, others) in self.figures.iter_mut().zip(rest.discounted()) {
+            if own.shift > 0.0 && others.shift + 2.0 * others.error >= 0.6 * own.shift {
                 own.shift = 0.0;
             }
         }
         self
+    }
+
+    /// The figures, with a rate in which requests that became shorter count for less.
+    fn discounted(&self) -> [Figure; 4] {
+        let mut figures = self.figures;
+        let mut as_before = figures.map(|figure| figure.before);
+        let rate = &mut figures[Factor::Rate as usize];
+        as_before[Factor::Rate as usize] = rate.settled();
+        let share = (self.load() / self.load_of(as_before)).min(1.0);
+        rate.shift = (1.0 + rate.shift) * share.sqrt() - 1.0;
+        figures
     }
 
     /// The load that the figures which truly changed add, as a share of all the usual load.

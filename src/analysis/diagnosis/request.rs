@@ -29,6 +29,8 @@ pub struct Request {
     /// The most that an unstreamed answer can have had, if anything limits it.
     pub max_output: Option<f32>,
     pub streamed: bool,
+    /// Whether it is an open stream whose objectives still allow its silence.
+    pub is_excused: bool,
     /// `None` while it is open.
     pub outcome: Option<Outcome>,
     /// An open request is `Excluded` until its verdict is certain.
@@ -106,6 +108,7 @@ impl From<&Row> for Request {
                 row.max_output.get()
             },
             streamed: row.streamed,
+            is_excused: false,
             outcome: Some(row.outcome),
             verdict: row.verdict,
             ids: row.ids,

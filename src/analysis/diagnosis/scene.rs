@@ -293,7 +293,11 @@ impl<'a> Scene<'a> {
                     && miss.end() > giant.arrival
             })
         };
+        // Where many prompts are longer than any before, the longest are only their tail.
+        let long = requests.iter().filter(|request| request.is_load() && request.input > input);
+        let long_tokens: f64 = long.map(Request::fresh).sum();
         if giants.len() * 10 > self.during.len()
+            || 2.0 * giants.iter().map(|giant| giant.fresh()).sum::<f64>() < long_tokens
             || 2 * misses.iter().filter(is_held_up).count() <= misses.len()
         {
             return None;

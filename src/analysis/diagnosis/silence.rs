@@ -13,7 +13,8 @@ pub struct Silence {
     pub seconds: f64,
     /// The requests that sat through it.
     pub open: u64,
-    /// It is not certain if unstreamed answers, whose progress cannot be seen, may have filled it.
+    /// It is not certain if work that cannot be seen may have filled it: unstreamed answers, or
+    /// streams that are allowed to think in silence.
     pub is_certain: bool,
     /// Whether several streams stopped in it, all the same.
     pub is_likely: bool,
@@ -96,7 +97,8 @@ impl Silence {
         if seconds < MIN_SILENCE.max(4.0 * prefill).max(4.0 * usual.wait) {
             return None;
         }
-        let unseen = first().filter(|it| !it.streamed && usual.longest_run(it) > seconds / 2.0);
+        let is_long = |it: &Request| !it.streamed && usual.longest_run(it) > seconds / 2.0;
+        let unseen = first().filter(|request| request.is_excused || is_long(request));
         // A hang stops all streams at once, where a full cache puts them aside one by one.
         let last_stop = stops.clone().fold(f64::MIN, f64::max);
         let (unseen, stopped) = (unseen.count(), stops.filter(|&at| at > last_stop - 0.25).count());

@@ -113,7 +113,7 @@ impl Speed {
             factor,
             may_be_prompts: have_prompts_grown
                 && LinearFit::new(during.iter().map(parts)).0[0] < 1.1,
-            tpot: Change { before: Some(tpot / factor), during: tpot },
+            tpot: Change { before: median(healthy.iter().map(|stream| stream.tpot)), during: tpot },
             prompt_share: sum(&prompts) / sum(&expected),
         })
     }

@@ -44,6 +44,7 @@ fn sent(tenant: u16, rate: f64, span: Range<f64>, seed: u64) -> Vec<Request> {
             answer: output,
             max_output: Some(output),
             streamed: true,
+            is_excused: false,
             outcome: Some(Outcome::Completed),
             verdict: Verdict::Good,
             ids: NameIds { profile: tenant, ..NameIds::default() },
@@ -188,6 +189,25 @@ fn a_senders_rate_is_that_of_its_flood_even_if_misses_began_before_it() {
 }
 
 #[test]
+fn many_cheap_requests_are_not_blamed_for_anothers_flood() {
+    let cheap = |it| Request { input: 20.0, output: 5.0, answer: 5.0, ..it };
+    let cheap = sent(UNTAGGED, 5.0, CHANGE, 1).into_iter().map(cheap).collect();
+    let requests = [traffic(1), sent(CHAT, 8.0, CHANGE, 1), cheap].concat();
+    assert_blames(vec![serve(requests, steadily)], Cause::MoreRequests, "tenant chat");
+}
+
+#[test]
+fn the_longest_prompts_of_a_flood_are_no_giants() {
+    let mut flood = sent(NEWCOMER, 10.0, CHANGE, 1);
+    for (place, request) in flood.iter_mut().enumerate() {
+        request.input = if place % 40 == 0 { 2000.0 } else { 2.0 * request.input };
+    }
+    let usual = traffic(1).into_iter().filter(|request| request.sender != AGENT).collect();
+    let requests = [usual, flood].concat();
+    assert_blames(vec![serve(requests, steadily)], Cause::MoreRequests, "tenant newcomer");
+}
+
+#[test]
 fn nobody_is_blamed_when_everyone_sends_more() {
     let more = traffic(2).into_iter().filter(|request| CHANGE.contains(&request.arrival));
     let requests = traffic(1).into_iter().chain(more).collect();
@@ -253,6 +273,12 @@ fn a_slower_release_is_named_with_its_factor_and_its_version() {
         (factor - 2.0).abs() < 0.1 && incident.explanation.ends_with("1.0 to 1.1."),
         "{incident:?}"
     );
+    let healthy = serve(traffic(1), steadily).into_iter();
+    let tpot = healthy.map(|it| f64::from((it.elapsed - it.ttft.unwrap()) / (it.output - 1.0)));
+    let tpot = 1e3 * crate::analysis::statistics::median(tpot).unwrap();
+    let before: f64 =
+        words[words.iter().position(|&it| it == "against").unwrap() + 1].parse().unwrap();
+    assert!((before / tpot - 1.0).abs() < 0.03, "{tpot} {incident:?}");
 }
 
 #[test]

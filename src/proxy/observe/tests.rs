@@ -37,6 +37,7 @@ impl Default for OpenRequest {
             ttft: None,
             max_gap: Duration::ZERO,
             max_output: None,
+            is_excused: false,
         }
     }
 }

@@ -182,6 +182,7 @@ fn ending_now(request: &OpenRequest, now: f64) -> Request {
             false => Some(0.0),
         },
         streamed: request.phase != Phase::Unstreamed,
+        is_excused: request.is_excused,
         outcome: None,
         verdict: request.verdict.unwrap_or(Verdict::Excluded),
         ids: NameIds::default(),
