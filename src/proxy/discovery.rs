@@ -102,14 +102,14 @@ pub async fn probe(loaded: &LoadedConfig) -> Vec<Probe> {
 pub struct Server {
     pub endpoint: Arc<Endpoint>,
     known: ArcSwap<Known>,
-    unreachable: Notify,
+    outage: Notify,
 }
 
 impl Server {
     /// Starts with the facts that are configured.
     pub fn new(endpoint: Arc<Endpoint>) -> Arc<Self> {
         let known = Known::new(&endpoint.config, Revealed::default(), None);
-        Arc::new(Self { endpoint, known: ArcSwap::from_pointee(known), unreachable: Notify::new() })
+        Arc::new(Self { endpoint, known: ArcSwap::from_pointee(known), outage: Notify::new() })
     }
 
     /// Takes no lock, so each request may call it.
@@ -118,8 +118,8 @@ impl Server {
     }
 
     /// Makes discovery ask again, since what comes back may be another server.
-    pub fn report_unreachable(&self) {
-        self.unreachable.notify_one();
+    pub fn report_outage(&self) {
+        self.outage.notify_one();
     }
 
     fn learn(&self, revealed: Revealed, loaded: Option<Loaded>) {
@@ -210,7 +210,7 @@ impl Inquiry {
             sleep(RETRY).await;
             match result {
                 // No marker of a restart is common to all servers, so they are simply asked again.
-                Ok(()) => _ = timeout(REFRESH - RETRY, self.server.unreachable.notified()).await,
+                Ok(()) => _ = timeout(REFRESH - RETRY, self.server.outage.notified()).await,
                 Err(reason) => debug!("upstream {:?}: {reason}", self.name()),
             }
         }

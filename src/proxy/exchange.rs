@@ -16,11 +16,13 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use hyper::StatusCode;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use hyper::http::response;
 use tokio::task::spawn_local;
 
 use super::client::Client;
+use super::discovery::Server;
 use super::headers::clean_trailers;
 use super::limits::Permit;
 use super::local::{Registration, Signal, WakerSlot};
@@ -31,7 +33,7 @@ use crate::base::pause::timeout;
 use crate::meter::lifecycle::{Action, DISCARD_TIME, Event, Lifecycle, Timeouts, Upload};
 use crate::meter::record::ErrorCode;
 use crate::meter::{Ending, Metered, Wait};
-use crate::net::upstream::{Endpoint, PutBack};
+use crate::net::upstream::PutBack;
 
 /// A request and its response, from the request's head until it is recorded.
 pub(super) struct Exchange {
@@ -49,7 +51,7 @@ pub(super) struct ExchangeContext {
     pub(super) client: Rc<Client>,
     /// Drops the request: with its connection over HTTP/1.1, and alone over HTTP/2.
     pub(super) kill: Rc<Signal>,
-    pub(super) endpoint: Arc<Endpoint>,
+    pub(super) server: Arc<Server>,
     pub(super) client_timeout: Option<Duration>,
     /// Starts when the request's head arrived.
     pub(super) stopwatch: Rc<Stopwatch>,
@@ -131,7 +133,7 @@ impl Exchange {
             return Poll::Ready(if is_complete { None } else { Some(Err(BodyBroken)) });
         };
         let polled = Pin::new(&mut *body).poll_frame(cx);
-        let is_last = has_no_more_frames(body, self.context.endpoint.config.http2);
+        let is_last = has_no_more_frames(body, self.context.server.endpoint.config.http2);
         let now = Instant::now();
         let Poll::Ready(mut frame) = polled else {
             self.context.stopwatch.begin_wait(Wait::Upload, now);
@@ -205,6 +207,10 @@ impl Exchange {
             observed.get().response_head(at, head, now);
         }
         self.count_response(head.status.as_u16());
+        // A 503 is mostly load, to which questions would only add.
+        if head.status == StatusCode::BAD_GATEWAY {
+            self.context.server.report_outage();
+        }
     }
 
     /// Meters a chunk of the response. It is the only way to the meter.
@@ -234,8 +240,8 @@ impl Exchange {
     }
 
     pub(super) fn count_response(&self, status: u16) {
-        let ExchangeContext { thread, endpoint, .. } = &self.context;
-        thread.proxy.metrics.count_response(&endpoint.config.name, status);
+        let ExchangeContext { thread, server, .. } = &self.context;
+        thread.proxy.metrics.count_response(&server.endpoint.config.name, status);
     }
 
     /// Checks the timeouts, and records an answer that is over while its body stays open.
@@ -250,7 +256,7 @@ impl Exchange {
         }
         drop(inner);
 
-        let upstream = &self.context.endpoint.config;
+        let upstream = &self.context.server.endpoint.config;
         let timeouts = Timeouts {
             client: self.context.client_timeout,
             head: upstream.head_timeout,
@@ -289,6 +295,9 @@ impl Exchange {
                 observation.never_sent();
             }
             observation.response_end(self.context.stopwatch.moment(now), ending);
+        }
+        if ending == Ending::Failed(ErrorCode::BodyBroken) {
+            self.context.server.report_outage();
         }
         self.context.client.request_ended(now);
         if inner.lifecycle.is_upload_cancelled() {

@@ -81,7 +81,7 @@ pub(super) async fn forward(
         thread: thread.clone(),
         client: client.clone(),
         kill,
-        endpoint: endpoint.clone(),
+        server: server.clone(),
         client_timeout: loaded.config.limits.client_timeout,
         stopwatch,
     };
@@ -200,7 +200,7 @@ async fn connect(
 fn report(server: &Server, failure: &HeadError) -> ErrorCode {
     if failure.reason.party() != Party::Proxy {
         server.endpoint.warn_of(failure);
-        server.report_unreachable();
+        server.report_outage();
     }
     failure.reason
 }

@@ -82,6 +82,25 @@ async fn a_reload_keeps_what_is_known_unless_the_url_changes() {
 }
 
 #[tokio::test]
+async fn a_502_or_a_broken_stream_makes_the_tap_ask_again() {
+    let upstream = Upstream::new();
+    let tap = discovering(&upstream).start();
+    let answer = async |version: &str| {
+        let page = json!({"version": version}).to_string();
+        for page in [response(404, "", ""), response(200, "", &page)] {
+            upstream.request().await.0.send(page).await;
+        }
+        tap.shows(&format!("upstream_info version={version}"), 1).await;
+    };
+    answer("1").await;
+    for (outage, version) in [(response(502, "", ""), "2"), (STREAM_HEAD.into(), "3")] {
+        let _client = tap.send(chat()).await;
+        upstream.request().await.0.send(outage).await;
+        answer(version).await;
+    }
+}
+
+#[tokio::test]
 async fn an_upstream_with_discovery_off_is_not_asked() {
     let (asked, _) = vllm(Upstream::new(), "1.2", Path::new("/none"));
     let quiet = Upstream::healthy();
