@@ -35,6 +35,8 @@ pub struct Request {
     /// Whether another server is to decode.
     is_prefill: bool,
     purpose: Option<Purpose>,
+    /// Whether the latest source of a document holds plain text, and not Base64.
+    is_text_source: bool,
 }
 
 /// Which of the keys that tell the kind of a request the body has had.
@@ -69,6 +71,7 @@ impl Request {
             excludes_input: false,
             is_prefill: false,
             purpose: None,
+            is_text_source: false,
         }
     }
 
@@ -210,6 +213,7 @@ impl Visitor<Field> for Request {
             (Field::ItemType, Value::String(b"compaction_trigger")) => {
                 self.purpose.get_or_insert(Purpose::Compaction);
             }
+            (Field::SourceType, Value::String(kind)) => self.is_text_source = kind == b"text",
             (Field::TaskType, Value::String(task)) if self.api() == Api::BedrockInvoke => {
                 let embeds = task.ends_with(b"EMBEDDING");
                 self.imply(if embeds { Operation::Embedding } else { Operation::Image });
@@ -234,6 +238,7 @@ impl Visitor<Field> for Request {
     fn text(&mut self, field: Field, piece: &[u8]) {
         match field {
             Field::Prompt => self.keys.prompt |= !piece.is_empty(),
+            Field::SourceData if !self.is_text_source => return,
             Field::TextInput => self.text_input.get_or_insert_default().push(piece),
             _ => {}
         }
@@ -262,6 +267,7 @@ impl Visitor<Field> for Request {
                 self.imply(Operation::Chat);
             }
             Field::Item => self.keys.item = true,
+            Field::Source => self.is_text_source = false,
             // On Bedrock an `input` need not be a text to embed.
             Field::Implies(Operation::Embedding) if self.api() == Api::BedrockInvoke => {}
             Field::Implies(operation) => {
@@ -303,6 +309,10 @@ pub(super) enum Field {
     /// A part of the input, which may hold no text at all.
     Item,
     ItemType,
+    /// What Anthropic's picture or document is made of.
+    Source,
+    SourceType,
+    SourceData,
     /// The documents of a rerank, or those that a chat may cite.
     Documents,
     /// Gemini's name for a model with tools of its own.
@@ -404,6 +414,7 @@ const BLOCK: Shape<Field> = Object(&[
     ("text", Raw(Input)),
     ("input", Raw(Input)),
     ("content", Either(&[Array(&TEXT), Raw(Input)])),
+    ("source", Group(Source, SOURCE)),
     ("stdout", Raw(Input)),
     ("stderr", Raw(Input)),
     ("toolUse", Object(&[("input", Raw(Input))])),
@@ -412,6 +423,12 @@ const BLOCK: Shape<Field> = Object(&[
         Object(&[("content", Array(&Object(&[("text", Raw(Input)), ("json", Raw(Input))])))]),
     ),
 ]);
+
+const SOURCE: Keys<Field> = &[
+    ("type", Shape::Value(SourceType)),
+    ("data", Raw(SourceData)),
+    ("content", Either(&[Array(&TEXT), Raw(Input)])),
+];
 
 const INPUT_ITEM: Shape<Field> =
     Either(&[ITEM, Array(&TOKEN_ID), Raw(Implies(Operation::Embedding)), TOKEN_ID]);

@@ -298,6 +298,18 @@ mod tests {
     }
 
     #[test]
+    fn a_document_counts_only_if_it_is_text() {
+        let sources = [
+            r#"{"type":"text","media_type":"text/plain","data":"12345678"}"#,
+            r#"{"data":"AAAAAAAAAAAAAAAA","type":"base64"}"#,
+            r#"{"type":"content","content":[{"type":"text","text":"1234"}]}"#,
+        ];
+        let blocks = sources.map(|source| format!(r#"{{"source":{source}}}"#)).join(",");
+        let body = format!(r#"{{"messages":[{{"content":[{blocks}]}}]}}"#);
+        assert_eq!(read("/v1/messages", &body).estimated_tokens(), 3);
+    }
+
+    #[test]
     fn the_estimate_is_the_same_if_the_client_escapes_its_letters() {
         for word in ["слово ", r"\u0441\u043b\u043e\u0432\u043e "] {
             let body = format!(r#"{{"messages":[{{"content":"{}"}}]}}"#, word.repeat(100));
