@@ -5,6 +5,9 @@ pub(super) fn is_credential(name: &str) -> bool {
     let name: String = name.to_ascii_lowercase().matches(char::is_alphanumeric).collect();
     // A gateway puts one claim of a JWT, such as the tenant, into such a header.
     let name = name.replace("jwtclaim", "");
+    // These add nothing to what a name says, as in `x-token-v2` or `x-auth-header`.
+    let name = name.trim_end_matches(char::is_numeric).trim_end_matches('v');
+    let name = name.trim_end_matches("value").trim_end_matches("header");
     let ends_with = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
     CREDENTIAL_WORDS.iter().any(|word| name.contains(word))
         || (ends_with(CREDENTIAL_ENDINGS) && !ends_with(HARMLESS_KEYS))
@@ -26,6 +29,9 @@ const CREDENTIAL_WORDS: &[&str] = &[
     "password",
     "secret",
     "signature",
+    // These fetch a stored answer.
+    "interactionid",
+    "responseid",
 ];
 /// Among them are where AWS's load balancer puts its JWT, where a browser puts its key for a
 /// WebSocket, and Bifrost's virtual key.

@@ -116,6 +116,10 @@ fn a_label_whose_name_tells_of_a_credential_is_hashed_unasked() {
         "x-amz-security-token",
         "cf-access-client-secret",
         "x_api_key_v2",
+        "x-token-v2",
+        "x-access-token-value",
+        "x-auth-header",
+        "previous_response_id",
         "sec-websocket-protocol",
     ] {
         assert!(is_hashed(name), "{name}");
