@@ -11,8 +11,8 @@ use crate::analysis::statistics::median;
 
 pub(super) struct Floods {
     piles: Vec<Pile>,
-    /// The time of the newest arrival.
-    end: f64,
+    /// Their rate, if the target was missed, and one is going on or another is to be expected.
+    pub present_rate: Option<f64>,
 }
 
 /// Arrivals that piled up in front of a server that is [`SPARE`] times as fast as the usual ones.
@@ -25,11 +25,14 @@ struct Pile {
 }
 
 impl Floods {
-    /// Takes each request's arrival, and whether it missed.
-    pub fn find(arrivals: impl Iterator<Item = (f64, bool)>) -> Self {
+    /// Takes each request's arrival and whether it missed, and the misses that the targets allow.
+    pub fn find(arrivals: impl Iterator<Item = (f64, bool)>, allowed: f64) -> Self {
         let mut arrivals = Vec::from_iter(arrivals);
         arrivals.sort_by(|a, b| a.0.total_cmp(&b.0));
-        let gaps = arrivals.chunks_exact(RUN).map(|run| (run[RUN - 1].0 - run[0].0) / RUN as f64);
+        let misses = |run: &[(f64, bool)]| run.iter().filter(|it| it.1).count() as f64;
+        // Floods may be most of the requests, so only the runs that the server took are usual.
+        let usual = arrivals.chunks_exact(RUN).filter(|run| misses(run) <= FLOODED * RUN as f64);
+        let gaps = usual.map(|run| (run[RUN - 1].0 - run[0].0) / RUN as f64);
         let served = SPARE / median(gaps).unwrap_or_default();
 
         let mut piles = Vec::new();
@@ -41,53 +44,56 @@ impl Floods {
             for reached in heights.take_while(|&height| height > 0.0) {
                 if reached > height {
                     (top, height) = (length, reached);
+                } else if reached < height - 2.0 * MIN_HEIGHT {
+                    // A real server is faster, so the next flood does not meet the rest of this one.
+                    break;
                 }
                 length += 1;
             }
             if height >= MIN_HEIGHT / STANDS_OUT {
-                let misses = rest[..=top].iter().filter(|(_, is_miss)| *is_miss).count() as f64;
+                let misses = misses(&rest[..=top]);
                 piles.push(Pile { time: start..rest[top].0, height, requests: top as f64, misses });
             }
             rest = &rest[length.max(1)..];
         }
-        Self { piles, end: arrivals.last().map_or(0.0, |last| last.0) }
+        let end = arrivals.last().filter(|_| misses(&arrivals) > allowed);
+        Self { present_rate: end.and_then(|&(end, _)| present_rate(&piles, end)), piles }
     }
 
     /// The time of the only flood, if it stands out from the bursts of these newest requests and
     /// leaves most of them. Otherwise it is empty.
     pub fn incident(&self, requests: &[Request]) -> Range<f64> {
-        let highest = self.floods().max_by(|a, b| a.height.total_cmp(&b.height));
+        let is_new = |pile: &Pile| pile.time.end >= requests[0].arrival;
+        let recurs = |pile: &Pile| pile.is_flood() && self.present_rate.is_some();
+        let floods = self.piles.iter().filter(|pile| pile.is_flood() && is_new(pile));
+        let highest = floods.max_by(|a, b| a.height.total_cmp(&b.height));
         let is_incident = |flood: &&Pile| {
             let like_it = self.piles.iter().filter(|it| STANDS_OUT * it.height >= flood.height);
-            let rivals = like_it.filter(|it| it.is_flood() || it.time.end >= requests[0].arrival);
+            let rivals = like_it.filter(|it| is_new(it) || recurs(it));
             let flooded = requests.iter().filter(|it| flood.time.contains(&it.arrival));
             rivals.count() == 1 && 2 * flooded.count() < requests.len()
         };
         highest.filter(is_incident).map_or(0.0..0.0, |flood| flood.time.clone())
     }
-
-    /// The rate of the floods, if one is going on or another is to be expected.
-    pub fn present_rate(&self) -> Option<f64> {
-        let (first, last) = (self.floods().next()?, self.floods().last()?);
-        let period = (last.time.end - first.time.end) / (self.floods().count() - 1).max(1) as f64;
-        let patience = (2.0 * period).max(RUN as f64 / last.rate());
-        median(self.floods().map(Pile::rate)).filter(|_| self.end - last.time.end <= patience)
-    }
-
-    fn floods(&self) -> impl Iterator<Item = &Pile> {
-        self.piles.iter().filter(|pile| pile.is_flood())
-    }
 }
 
 impl Pile {
     fn is_flood(&self) -> bool {
-        self.height >= MIN_HEIGHT && 5.0 * self.misses > self.requests
+        self.height >= MIN_HEIGHT && self.misses > FLOODED * self.requests
     }
 
     /// Requests that came all at once count as those of one second.
     fn rate(&self) -> f64 {
         self.requests / (self.time.end - self.time.start).max(1.0)
     }
+}
+
+fn present_rate(piles: &[Pile], now: f64) -> Option<f64> {
+    let floods = Vec::from_iter(piles.iter().filter(|pile| pile.is_flood()));
+    let (first, last) = (floods.first()?, floods.last()?);
+    let period = (last.time.end - first.time.end) / (floods.len() - 1).max(1) as f64;
+    let patience = (2.0 * period).max(RUN as f64 / last.rate());
+    median(floods.iter().map(|flood| flood.rate())).filter(|_| now - last.time.end <= patience)
 }
 
 /// Cuts this time out, so that the later requests follow the earlier ones without a gap.
@@ -105,5 +111,7 @@ const SPARE: f64 = 1.5;
 const RUN: usize = 100;
 /// Independent arrivals hardly ever pile up a third as high.
 const MIN_HEIGHT: f64 = 50.0;
+/// The server did not take arrivals of which a greater share missed.
+const FLOODED: f64 = 0.2;
 /// An incident piles up this many times as high as any other burst.
 const STANDS_OUT: f64 = 4.0;

@@ -28,13 +28,12 @@ pub(super) fn forecast(
     requests.sort_unstable_by(|a, b| {
         a.arrival.total_cmp(&b.arrival).then_with(|| tie_break(a).cmp(&tie_break(b)))
     });
-    let floods = Floods::find(requests.iter().map(|it| (it.arrival, is_miss(it, goals))));
-    let has_missed = misses(&requests, goals) > allowed(&requests, goals);
-    let flood_rate = floods.present_rate().filter(|_| has_missed);
+    let arrivals = requests.iter().map(|request| (request.arrival, is_miss(request, goals)));
+    let floods = Floods::find(arrivals, allowed(&requests, goals));
     let turned_away: Vec<_> = requests.extract_if(.., |request| request.is_turned_away).collect();
     let newest = &requests[requests.len().saturating_sub(MAX_REQUESTS)..];
     let replica = Replica::fit(newest, &turned_away, &floods, goals, limits);
-    let found = replica.and_then(|replica| replica.forecast(what_if, flood_rate));
+    let found = replica.and_then(|replica| replica.forecast(what_if, floods.present_rate));
     Forecast {
         is_cache_unreported: !newest.iter().any(|request| request.is_cache_reported),
         ..found.unwrap_or_else(Forecast::from)
@@ -75,7 +74,13 @@ impl<'a> Replica<'a> {
             return Err(Unknown::ObjectivesNotGiven);
         }
         let mut sample = long_enough(requests, goals)?;
-        if let Some(first) = costs::first_after_change(&sample) {
+        // Costs that are fitted to a flood alone fit no other time, as if the server had changed.
+        let is_flood = |first: usize| {
+            let (flood, newer) = (floods.incident(requests), &requests[first..]);
+            let reaches_it = newer.first().is_some_and(|request| request.arrival < flood.end);
+            !flood.is_empty() && reaches_it && floods.incident(newer).is_empty()
+        };
+        if let Some(first) = costs::first_after_change(&sample).filter(|&first| !is_flood(first)) {
             drop(sample);
             sample = long_enough(&requests[first..], goals).map_err(|_| Unknown::ServerChanged)?;
         }
@@ -232,12 +237,9 @@ fn long_enough<'a>(requests: &'a [Request], goals: &[Goal]) -> Result<Sample<'a>
 
 /// Whether the requests met their targets by more than luck.
 fn has_held(requests: &[Request], turned_away: &[Request], goals: &[Goal]) -> bool {
-    let misses = misses(requests, goals) + during(requests, turned_away).len() as f64;
+    let late = requests.iter().filter(|request| is_miss(request, goals));
+    let misses = (late.count() + during(requests, turned_away).len()) as f64;
     misses + 2.0 * misses.sqrt() <= allowed(requests, goals)
-}
-
-fn misses(requests: &[Request], goals: &[Goal]) -> f64 {
-    requests.iter().filter(|request| is_miss(request, goals)).count() as f64
 }
 
 fn is_miss(request: &Request, goals: &[Goal]) -> bool {

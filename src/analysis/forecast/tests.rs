@@ -233,6 +233,24 @@ fn one_flood_is_an_incident_but_several_are_the_traffic() {
 }
 
 #[test]
+fn a_flood_that_has_just_ended_is_no_change_of_the_server() {
+    for seed in 1..=4 {
+        let rng = &mut fastrand::Rng::with_seed(seed);
+        let mut requests = CHAT.arrivals(8.0, 8000, rng);
+        let flood = CHAT.arrivals(40.0, 2000, rng).into_iter();
+        requests.extend(flood.map(|it| Request { arrival: 900.0 + it.arrival, ..it }));
+        requests.sort_by(|a, b| a.arrival.total_cmp(&b.arrival));
+        let mut requests = CHAT.serve(requests, rng);
+        let mut estimate = |until: f64| {
+            requests.retain(|request| request.arrival < until);
+            rates(&forecast(&CHAT, requests.clone()))[1]
+        };
+        let [after, before] = [975.0, 890.0].map(&mut estimate);
+        assert!((after / before - 1.0).abs() < 0.1, "{after} against {before}");
+    }
+}
+
+#[test]
 fn there_is_no_headroom_while_floods_keep_costing_the_target() {
     let has_room = |seconds, starts: &[f64], size| {
         flooded(seconds, starts, size, FEW_SLOTS).headroom.unwrap() > 1.0
@@ -241,6 +259,7 @@ fn there_is_no_headroom_while_floods_keep_costing_the_target() {
     assert!(has_room(6000, &[100.0, 400.0], 400), "they have stopped");
     assert!(!has_room(750, &[725.0], 400), "it is going on");
     assert!(!has_room(4000, &[600.0, 1800.0, 3000.0], 1500), "each is as long as a load");
+    assert!(!has_room(2100, &[100.0, 800.0, 1500.0], 3000), "they are most of the requests");
     assert!(!has_room(12_000, &[600.0, 6200.0, 11_800.0], 400), "a replay holds only one");
 }
 
