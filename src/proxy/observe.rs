@@ -364,10 +364,12 @@ impl Observation {
         let looking = AssertUnwindSafe(|| (meter.peek(at), meter.overrun(at)));
         let (progress, overrun) = catch_unwind(looking).unwrap_or_default();
         let objectives = class.objectives;
-        let is_excused = match meter.phase() {
-            Phase::Waiting => progress.verdict.is_none() && objectives.ttft_bound(0).is_some(),
-            Phase::Streaming => objectives.max_gap.is_some_and(|limit| progress.silence <= limit),
-            Phase::Unstreamed => false,
+        let is_in_time = |bound: Option<Duration>| bound.is_some() && progress.verdict.is_none();
+        let is_excused = match (meter.phase(), objectives.max_gap) {
+            (Phase::Waiting, _) => is_in_time(objectives.ttft_bound(0).or(objectives.e2e)),
+            (Phase::Streaming, Some(limit)) => progress.silence <= limit,
+            (Phase::Streaming, None) => is_in_time(objectives.e2e),
+            (Phase::Unstreamed, _) => false,
         };
         OpenRequest {
             request_id: context.request_id.clone().or_else(|| meter.response_id().map(Box::from)),

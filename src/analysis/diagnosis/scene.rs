@@ -293,8 +293,10 @@ impl<'a> Scene<'a> {
                     && miss.end() > giant.arrival
             })
         };
-        // Where many prompts are longer than any before, the longest are only their tail.
-        let long = requests.iter().filter(|request| request.is_load() && request.input > input);
+        // Where their senders have many prompts longer than any before, they are only the tail.
+        let senders = BTreeSet::from_iter(giants.iter().map(|giant| giant.sender));
+        let long = requests.iter().filter(|it| it.is_load() && it.input > input);
+        let long = long.filter(|request| senders.contains(&request.sender));
         let long_tokens: f64 = long.map(Request::fresh).sum();
         if giants.len() * 10 > self.during.len()
             || 2.0 * giants.iter().map(|giant| giant.fresh()).sum::<f64>() < long_tokens

@@ -13,8 +13,7 @@ pub struct Silence {
     pub seconds: f64,
     /// The requests that sat through it.
     pub open: u64,
-    /// It is not certain if work that cannot be seen may have filled it: unstreamed answers, or
-    /// streams that are allowed to think in silence.
+    /// It is not certain if unstreamed answers, whose progress cannot be seen, may have filled it.
     pub is_certain: bool,
     /// Whether several streams stopped in it, all the same.
     pub is_likely: bool,
@@ -74,7 +73,7 @@ impl Silence {
         let patience = (4.0 * usual.wait).clamp(2.0, MIN_SILENCE);
         // One that ended and is no miss may have waited for its own client.
         let has_waited = |it: &&Request| it.outcome.is_none() || it.is_miss() || it.is_completed();
-        let open = requests.iter().copied().filter(has_waited);
+        let open = requests.iter().copied().filter(|it| has_waited(it) && !it.is_excused);
         let open = Vec::from_iter(open.filter(|it| overlap(it) >= patience));
         if open.iter().map(|it| overlap(it).min(MIN_SILENCE)).sum::<f64>() < 3.0 * MIN_SILENCE {
             return None;
@@ -97,8 +96,7 @@ impl Silence {
         if seconds < MIN_SILENCE.max(4.0 * prefill).max(4.0 * usual.wait) {
             return None;
         }
-        let is_long = |it: &Request| !it.streamed && usual.longest_run(it) > seconds / 2.0;
-        let unseen = first().filter(|request| request.is_excused || is_long(request));
+        let unseen = first().filter(|it| !it.streamed && usual.longest_run(it) > seconds / 2.0);
         // A hang stops all streams at once, where a full cache puts them aside one by one.
         let last_stop = stops.clone().fold(f64::MIN, f64::max);
         let (unseen, stopped) = (unseen.count(), stops.filter(|&at| at > last_stop - 0.25).count());

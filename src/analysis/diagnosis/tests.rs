@@ -255,6 +255,20 @@ fn a_few_giant_prompts_are_no_hang() {
 }
 
 #[test]
+fn anothers_long_prompts_do_not_hide_the_giants() {
+    let sized = |input, it| Request { input, ..it };
+    let giants = sent(NEWCOMER, 0.4, 380.0..400.0, 1).into_iter().map(|it| sized(40_000.0, it));
+    let usual = Vec::from_iter(traffic(1).into_iter().filter(|request| request.sender != AGENT));
+    let long = sent(AGENT, 1.5, 290.0..400.0, 1).into_iter();
+    let long =
+        long.map(|it| Request { cached: Some(0.0), answer: 2.0, output: 2.0, ..sized(1400.0, it) });
+    let harmless = [usual, long.collect()].concat();
+    assert_eq!(found(vec![serve(harmless.clone(), steadily)]), []);
+    let requests = [harmless, giants.take(3).collect()].concat();
+    assert_blames(vec![serve(requests, steadily)], Cause::LongerPrompts, "tenant newcomer");
+}
+
+#[test]
 fn a_slower_release_is_named_with_its_factor_and_its_version() {
     let versions = ["1.0", "1.1"].map(|version| {
         profiles().into_iter().map(move |it| Profile { engine_version: Some(version.into()), ..it })
@@ -408,6 +422,18 @@ fn live_a_hang_shows_while_it_lasts_even_after_an_overload() {
         assert_eq!(Vec::from_iter(seen.iter().map(|it| it.1)), [false, false, true, false]);
         assert_eq!(seen[2].0.as_ref().map(|it| it.cause), Some(Cause::Hang));
     }
+}
+
+#[test]
+fn live_a_few_streams_that_may_be_silent_hide_no_hang() {
+    let is_hung = |is_excused: fn(&Request) -> bool| {
+        let requests = serve(traffic(1), hanging).into_iter();
+        let requests =
+            requests.map(|it| Request { is_excused: it.elapsed > 9.0 && is_excused(&it), ..it });
+        watched(&Vec::from_iter(requests), [312])[0].1
+    };
+    assert!(is_hung(|request| request.arrival < CHANGE.start + 1.0));
+    assert!(!is_hung(|_| true));
 }
 
 #[test]
