@@ -55,14 +55,12 @@ impl Change {
 ///
 /// Such prompts also delay their neighbours, of which the fit explains only a part.
 fn possible_biases(sides: [&[Observation]; 2]) -> [f64; 2] {
-    let rise = |figure: fn(&Observation) -> f64, same: f64| {
-        let [before, after] = sides.map(|side| middle(side.iter().map(figure)));
-        after - before - (after - before).clamp(-same, same)
-    };
-    [
-        LENGTH_BIAS * rise(|it| it.length.max(1.0).ln(), SAME_LENGTH),
-        BURST_BIAS * rise(|it| it.unevenness, SAME_UNEVENNESS),
-    ]
+    let rise =
+        |[before, after]: [f64; 2], same: f64| after - before - (after - before).clamp(-same, same);
+    let lengths = sides.map(|side| middle(side.iter().map(|it| it.length.max(1.0).ln())));
+    // Arrivals that are more even than independent ones bias nothing.
+    let bursts = sides.map(|side| middle(side.iter().map(|it| it.unevenness)).max(0.5));
+    [LENGTH_BIAS * rise(lengths, SAME_LENGTH), BURST_BIAS * rise(bursts, SAME_UNEVENNESS)]
 }
 
 /// How unlike the gaps on the two sides of an arrival are, from 0 to 1. At any rate, the mean is 0.5
