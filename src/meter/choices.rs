@@ -326,6 +326,10 @@ impl Choices {
             {
                 Hidden::Anywhere
             }
+            // A piece of audio or of a picture may hold any number of tokens.
+            (_, TokenSource::Estimate | TokenSource::Tokenizer) if self.has_media => {
+                return Tpot::default();
+            }
             (_, TokenSource::Estimate | TokenSource::Tokenizer) if self.hides_work_amid_text() => {
                 // The count comes at the end, so a client that leaves early would make a fast
                 // model look slow.

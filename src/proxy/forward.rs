@@ -90,18 +90,23 @@ pub(super) async fn forward(
         Ok(kind) => kind,
         Err(reason) => return Ok(fail(guard, Ending::Failed(reason))),
     };
-    if is_refused {
-        return Ok(fail(guard, Ending::Failed(ErrorCode::Overloaded)));
-    }
 
     let exchange = guard.exchange();
-    let request = Request::from_parts(head, RequestBody::new(exchange.clone(), size));
-    let sent = exchange
-        .unless_aborted(pin!(send(exchange, server, pool, request, relay_slot.is_some())))
-        .await;
+    let sent = if is_refused {
+        Err(Ending::Failed(ErrorCode::Overloaded))
+    } else {
+        let request = Request::from_parts(head, RequestBody::new(exchange.clone(), size));
+        let sending = pin!(send(exchange, server, pool, request, relay_slot.is_some()));
+        exchange.unless_aborted(sending).await
+    };
     let (response, connection) = match sent {
         Ok(answered) => answered,
-        Err(ending) => return Ok(fail(guard, ending)),
+        Err(ending) => {
+            if let Some(handshake) = handshake {
+                handshake.record_failure(&thread, start, None, ending);
+            }
+            return Ok(fail(guard, ending));
+        }
     };
     let (mut head, body) = response.into_parts();
     let is_switching = head.status == StatusCode::SWITCHING_PROTOCOLS;
@@ -118,6 +123,10 @@ pub(super) async fn forward(
             client.enter(ClientState::Upgraded(upgraded, handshake));
         }
         return Ok(Response::from_parts(head, ResponseBody::Whole(Bytes::new())));
+    }
+
+    if let Some(handshake) = handshake {
+        handshake.record_failure(&thread, start, Some(&head), Ending::Clean);
     }
 
     // Over HTTP/1.1, no request can follow an upload that is not read to its end.

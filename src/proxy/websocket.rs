@@ -26,12 +26,12 @@ use tokio::task::{spawn_local, yield_now};
 
 use super::discovery::Server;
 use super::local::WakerSlot;
-use super::observe::{Rules, upstream_request_id};
+use super::observe::{ClientValues, Draft, Rules, Source, upstream_request_id};
 use super::stopwatch::Stopwatch;
 use super::worker::ThreadState;
-use crate::meter::record::{Api, ErrorCode, Fault};
+use crate::meter::record::{Api, ErrorCode, Fault, Operation};
 use crate::meter::wire::websocket::{FrameReader, Part};
-use crate::meter::wire::{DecoderBudgets, WebSocketRoute};
+use crate::meter::wire::{DecoderBudgets, Route, WebSocketRoute};
 use crate::meter::{Ending, Moment, Wait};
 use session::{Session, When};
 
@@ -249,6 +249,39 @@ impl Handshake {
             upstream_request_id: None,
             is_compressed: false,
         }))
+    }
+
+    /// Records a handshake that began at `start` and failed, as one request. An outage would
+    /// otherwise have no requests at all.
+    pub(super) fn record_failure(
+        &self,
+        thread: &ThreadState,
+        start: Instant,
+        head: Option<&response::Parts>,
+        ending: Ending,
+    ) {
+        // Clients try a WebSocket first, and use HTTP if the server has none.
+        let has_failed = match head.map(|head| head.status.as_u16()) {
+            Some(status) => matches!(status, 429 | 500 | 502..),
+            None => matches!(ending, Ending::Failed(_)),
+        };
+        if !has_failed {
+            return;
+        }
+        let Self { server, api, query_model, headers, .. } = self;
+        let (recorder, rules) = (&thread.proxy.recorder, &thread.proxy.loaded().rules.clone());
+        let (stopwatch, client_values) =
+            (&Stopwatch::new(start), ClientValues::new(headers, rules));
+        let route = Route::on_websocket(*api, Operation::Chat, query_model.clone());
+        let source = Source { server, rules, headers, client_values, stopwatch };
+        let observed = Draft::new(route, source, recorder, false).open(thread, start);
+        let now = Instant::now();
+        observed.get().request_end(now);
+        if let Some(head) = head {
+            observed.get().response_head(stopwatch.moment(now), head, now);
+        }
+        observed.get().response_end(stopwatch.moment(now), ending);
+        observed.finish(recorder, now);
     }
 
     /// Takes the server's 101. Returns `None` if it switches to another protocol.

@@ -111,6 +111,39 @@ async fn lanes_run_at_once_and_each_is_served_in_order() {
 }
 
 #[tokio::test]
+async fn a_handshake_that_the_server_fails_is_one_failed_request() {
+    let (tap, upstream) = Tap::with_upstream("");
+    let offer = format!("GET {REALTIME} HTTP/1.1\r\nHost: tap\r\n{UPGRADE}\r\n");
+    for status in [404, 501, 503] {
+        let mut client = tap.send(&offer).await;
+        upstream.request().await.0.send(response(status, "Connection: close\r\n", "")).await;
+        assert_eq!(client.head().await.status(), status);
+    }
+    tap.logs(json!({"model": "a/b", "status": 503, "outcome": "rejected", "verdict": "failed"}))
+        .await;
+    has_ended(&tap, 1).await;
+
+    let tap = Tap::start(Down::new());
+    assert_eq!(tap.ask(offer).await.status(), 502);
+    tap.logs(json!({"api": "openai_realtime", "outcome": "unreachable", "verdict": "failed"}))
+        .await;
+}
+
+#[tokio::test]
+async fn audio_that_is_cut_before_its_count_has_no_tpot() {
+    let (tap, upstream) = Tap::with_upstream("[[slo]]\nname = 'fast'\ntpot = '1ms'");
+    let mut socket = Socket::open(&tap, &upstream, REALTIME).await;
+    socket.up(create("m")).await;
+    socket.down(created("1")).await;
+    for _ in 0..4 {
+        socket.down(json!({"type": "response.output_audio.delta", "delta": "AAAA"})).await;
+        tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+    }
+    drop(socket.client);
+    tap.logs(json!({"outcome": "cancelled", "verdict": "excluded", "tpot_seconds": null})).await;
+}
+
+#[tokio::test]
 async fn a_realtime_error_ends_only_the_request_that_it_refuses() {
     let (tap, upstream) = Tap::with_upstream("");
     let mut socket = Socket::open(&tap, &upstream, REALTIME).await;
@@ -118,6 +151,7 @@ async fn a_realtime_error_ends_only_the_request_that_it_refuses() {
         |code| json!({"type": "error", "error": {"type": "invalid_request_error", "code": code}});
     socket.up(json!({"type": "response.cancel"})).await;
     socket.up(json!({"type": "response.create", "response": {"max_output_tokens": 70}})).await;
+    socket.down(json!({"type": "conversation.item.added"})).await;
     socket.down(error("response_cancel_not_active")).await;
     socket.down(created("1")).await;
     socket.up(json!({"type": "conversation.item.create"})).await;

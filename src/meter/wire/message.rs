@@ -86,6 +86,8 @@ pub struct Envelope {
     pub error_event_id: Option<String>,
     /// Whether an error's code or parameter shows that it is about a `response.create`.
     pub blames_request: bool,
+    /// Whether its code shows that it is about another event.
+    pub blames_other: bool,
 }
 
 /// The types of event, of either side, that the meter tells apart.
@@ -208,6 +210,9 @@ impl Visitor<Key> for Envelope {
             Key::ErrorEventId => self.error_event_id = name(),
             Key::ErrorCode => {
                 self.blames_request |= text == b"conversation_already_has_active_response";
+                self.blames_other |= ["input_audio_buffer_", "item_", "response_cancel_"]
+                    .iter()
+                    .any(|start| text.starts_with(start.as_bytes()));
             }
             Key::ErrorParam => self.blames_request |= text.starts_with(b"response."),
         }

@@ -65,6 +65,7 @@ impl Responses {
     /// Keeps a Realtime error that has no owner with the oldest request that it may have refused.
     pub(super) fn note_possible_refusal(&mut self, error: Envelope, message: MessageReader) {
         if error.error_event_id.is_none()
+            && !error.blames_other
             && let Some(index) = self.first(|it| !it.has_begun && it.possible_refusal.is_none())
         {
             self.open[index].possible_refusal = Some(Box::new((error, message)));
@@ -114,7 +115,7 @@ impl Responses {
         }
         // A response that has begun outlives an error. One that has not was refused, unless the
         // error may be about something else that the client sent.
-        let is_refusal = error.blames_request || !self.has_unanswered_event;
+        let is_refusal = error.blames_request || !(error.blames_other || self.has_unanswered_event);
         self.first(|it| {
             it.is_transcription || (is_refusal && !it.has_begun && it.event_id.is_none())
         })
