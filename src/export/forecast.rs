@@ -1,7 +1,7 @@
 //! Keeps each upstream's newest requests, and makes its forecast and its utilization from them on a
 //! thread of its own.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem::take;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use jiff::Timestamp;
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::analysis::forecast::{
     self, Forecast, Goal, MAX_REQUESTS, ReplicaLimits, Request, Unknown,
@@ -62,8 +63,8 @@ impl Forecaster {
 
     /// The record's own time is the wall clock's, and a step of that would read as a change of load.
     pub(super) fn add(&self, record: &Record, row: Row, arrival: Instant) {
-        let ended =
-            Ended { upstream: record.upstream.clone(), class: record.slo.clone(), row, arrival };
+        let (upstream, class) = (record.upstream.clone(), record.slo.clone());
+        let ended = Ended { upstream, class, model: model(record), row, arrival };
         let mut inbox = self.inbox();
         if inbox.ended.len() < MAX_REQUESTS {
             inbox.ended.push(ended);
@@ -86,6 +87,7 @@ struct Inbox {
 struct Ended {
     upstream: Arc<str>,
     class: Option<Arc<str>>,
+    model: u64,
     row: Row,
     arrival: Instant,
 }
@@ -141,6 +143,9 @@ impl Upstreams {
                 && let Some(history) = self.histories.get_mut(&record.upstream)
                 && let Some(request) = request(&row(&record))
             {
+                if !request.is_turned_away && history.restored_models.len() < MAX_MODELS {
+                    history.restored_models.insert(model(&record));
+                }
                 history.note_version(record.engine_version);
                 history.push(Kept { request, class: record.slo });
             }
@@ -163,11 +168,14 @@ impl Upstreams {
         for (name, history) in &mut self.histories {
             history.note_facts(&self.metrics.facts(name));
         }
-        for Ended { upstream, class, row, arrival } in inbox.ended {
+        for Ended { upstream, class, model, row, arrival } in inbox.ended {
             let Some(history) = self.histories.get_mut(&upstream) else { continue };
             history.recent.push_back((now, row));
             history.forget(now);
             if let Some(request) = request(&row) {
+                if !request.is_turned_away {
+                    history.note_model(model);
+                }
                 let arrival = arrival.duration_since(self.start).as_secs_f64();
                 history.push(Kept { request: Request { arrival, ..request }, class });
             }
@@ -202,6 +210,8 @@ struct History {
     origin: Origin,
     limits: ReplicaLimits,
     engine_version: Option<Arc<str>>,
+    /// The models of the requests from the log, until the first new answer.
+    restored_models: BTreeSet<u64>,
     /// In the order in which they ended.
     requests: VecDeque<Kept>,
     /// Only their arrivals. They are kept apart, so that a flood of them pushes out no answer.
@@ -219,6 +229,7 @@ impl History {
             origin,
             limits: ReplicaLimits::default(),
             engine_version: None,
+            restored_models: BTreeSet::new(),
             requests: VecDeque::new(),
             turned_away: VecDeque::new(),
             recent: VecDeque::new(),
@@ -240,6 +251,15 @@ impl History {
     fn note_version(&mut self, version: Option<Arc<str>>) {
         let Some(version) = version else { return };
         if self.engine_version.replace(version.clone()).is_some_and(|old| old != version) {
+            self.requests.clear();
+            self.fitted = None;
+        }
+    }
+
+    /// A restart may have come with another model, of which the log says nothing.
+    fn note_model(&mut self, model: u64) {
+        let restored = take(&mut self.restored_models);
+        if !restored.is_empty() && !restored.contains(&model) {
             self.requests.clear();
             self.fitted = None;
         }
@@ -327,6 +347,11 @@ fn request(row: &Row) -> Option<Request> {
     Request::from_row(row).or_else(|| Request::turned_away(row))
 }
 
+/// A hash of the model's name, which costs a request no copy.
+fn model(record: &Record) -> u64 {
+    xxh3_64(record.model.as_deref().unwrap_or_default().as_bytes())
+}
+
 fn row(record: &Record) -> Row {
     Row::new(record, record.verdict, NameIds::default())
 }
@@ -336,6 +361,7 @@ const _: () = assert!(MAX_REQUESTS * size_of::<Kept>() < 1200 << 10);
 /// The time from one forecast for an upstream to the next.
 const INTERVAL: Duration = Duration::from_secs(20);
 const POLL: Duration = Duration::from_secs(1);
+const MAX_MODELS: usize = 1000;
 const MINUTE: Duration = Duration::from_secs(60);
 /// Enough for a mean. With the one that is pushed before the oldest goes, it fills a deque exactly.
 const MAX_RECENT: usize = 2047;

@@ -36,8 +36,8 @@ impl Fixture {
             self.upstreams.metrics.start(&record.upstream, self.now);
             // The wall clock is of no concern.
             let row = row(&Record { time: Timestamp::MAX, ..record.clone() });
-            let ended =
-                Ended { upstream: record.upstream, class: record.slo, row, arrival: self.now };
+            let (model, arrival) = (model(&record), self.now);
+            let ended = Ended { upstream: record.upstream, class: record.slo, model, row, arrival };
             self.upstreams.histories.get_mut("a").unwrap().forecast = None;
             self.upstreams.receive(Inbox { ended: vec![ended], config: None }, self.now);
         }
@@ -203,6 +203,18 @@ fn a_restart_goes_on_from_its_own_lines_in_the_log() {
         assert!((-10.0..0.0).contains(&newest), "{newest}");
     }
     fs::remove_file(log).unwrap();
+}
+
+#[test]
+fn a_restart_with_another_model_drops_what_the_log_had() {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&log, lines(600, json!({"model": "old"})).collect::<String>()).unwrap();
+    for (model, reason) in [("old", None), ("new", Some(Unknown::TooFewRequests))] {
+        let mut fixture = Fixture::new(&config(LIMITS, "40ms"));
+        fixture.upstreams.restore(log.path(), &"tap".into(), Timestamp::now()).unwrap();
+        fixture.serve(records(1, json!({"model": model})));
+        assert_eq!(fixture.reason(), reason);
+    }
 }
 
 #[test]
