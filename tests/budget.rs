@@ -80,6 +80,8 @@ fn maintenance_is_left_out_and_every_format_says_so() {
 fn the_interval_may_count_back_and_skip_a_warm_up() {
     let log = || (0..100).map(|at| line(at, json!({}))).collect();
     assert_eq!(rows(&["--since=49s", "--until=9s", "--warm-up=5s"], log())[0]["judged"], 35);
+    let from = |flags| budget(flags, log())["from"].take();
+    assert_eq!(from(&["--since=49s", "--warm-up=5s"]), from(&["--since=44s"]));
     let month = budget(&["--since=2026-03-01"], log());
     assert!(month["warnings"][0].as_str().unwrap().contains("only from 2026-03-07"));
     let stray = line(0, json!({"time": "1970-01-01T00:00:07Z"}));

@@ -181,8 +181,10 @@ impl FromStr for TimeBound {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let text = text.trim();
+        let days =
+            || Some(Duration::from_hours(24) * text.strip_suffix('d')?.parse::<u8>().ok()?.into());
         (text.parse().map(Self::At).or_else(|_| text.parse().map(Self::Local)).ok())
-            .or_else(|| config::parse_duration(text).map(Self::BeforeLast).ok())
+            .or_else(|| config::parse_duration(text).ok().or_else(days).map(Self::BeforeLast))
             .ok_or(
                 "write a time such as 2026-01-05 or 2026-01-05T14:30:00Z, or a duration such as 2h",
             )
@@ -280,6 +282,7 @@ mod tests {
             ("2026-01-05 14:30", "2026-01-05T19:30:00Z"),
             ("2026-01-05T14:30:00+02:00", "2026-01-05T12:30:00Z"),
             ("2h", "2026-01-31T22:00:00Z"),
+            ("30d", "2026-01-02T00:00:00Z"),
         ] {
             let bound: TimeBound = text.parse().unwrap();
             assert_eq!(bound.resolve(&zone, at("2026-02-01T00:00:00Z")), at(expected));

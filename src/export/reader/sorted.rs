@@ -67,7 +67,9 @@ pub fn budget(
         false => "--since, --until and --warm-up leave",
     };
     let given = |bound: Option<_>, time| bound.and(Some(time));
-    let since = given(query.interval.since, selection.window.start);
+    // After a warm-up, the interval begins with its first request.
+    let since = query.interval.since.filter(|_| query.interval.warm_up.is_zero());
+    let since = given(since, selection.window.start);
     let until = given(query.interval.until, selection.window.end);
     let statement = ledger.close(&names.upstreams, &names.groups, since, until);
     let statement = statement.ok_or_else(|| selection.empty(flags, query))?;
