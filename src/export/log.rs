@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
 use rustix::fs::{Access, access};
+use rustix::io::Errno;
 use tracing::{info, warn};
 
 use crate::base::queue::Queue;
@@ -84,7 +85,10 @@ impl RequestLog {
 pub fn why_unwritable(Located { value, location }: &Located<LogTarget>) -> Option<config::Error> {
     let LogTarget::File(path) = value else { return None };
     let folder = Path::new(".").join(path.parent()?);
-    let error = access(if path.exists() { path } else { &folder }, Access::WRITE_OK).err()?;
+    let error = match path.is_dir() {
+        true => Errno::ISDIR,
+        false => access(if path.exists() { path } else { &folder }, Access::WRITE_OK).err()?,
+    };
     Some(location.error(format!(
         "{} cannot be written here, which would fail a start: {error}",
         path.display()

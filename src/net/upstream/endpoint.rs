@@ -247,6 +247,11 @@ fn tls_failure(error: &io::Error) -> HeadError {
         Some(rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer)) => {
             "; if you trust its issuer, name that in ca_file"
         }
+        Some(rustls::Error::InvalidCertificate(CertificateError::Other(other)))
+            if format!("{other:?}").contains("CaUsedAsEndEntity") =>
+        {
+            "; its certificate is an authority's, so make it with basicConstraints=CA:FALSE"
+        }
         _ => "",
     };
     HeadError::new(ErrorCode::TlsFailed, format!("{error}{hint}"))
