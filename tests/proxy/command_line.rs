@@ -72,8 +72,10 @@ async fn check_binds_and_writes_nothing() {
     assert!(output.status.success() && output.stderr.is_empty());
     assert!(String::from_utf8(output.stdout).unwrap().contains(" series"));
     assert!(!setup.folder.path().join("requests.jsonl").exists());
-    let noted = setup.command.env("TOKENTAP_REQUEST_LOG", "no/such/log").output().unwrap();
-    assert!(String::from_utf8(noted.stderr).unwrap().contains("no/such/log cannot be written"));
+    for log in ["no/such/log", "."] {
+        let noted = setup.command.env("TOKENTAP_REQUEST_LOG", log).output().unwrap().stderr;
+        assert!(String::from_utf8(noted).unwrap().contains(&format!("{log} cannot be written")));
+    }
 
     let wrong = setup.file("a.toml", format!("{upstream}head_timeout = 5")).refusal().await;
     assert!(wrong.contains("a.toml:5") && wrong.contains("head_timeout"), "{wrong}");

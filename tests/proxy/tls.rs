@@ -79,6 +79,7 @@ async fn an_upstream_is_verified_and_can_verify_the_proxy() {
         (ours.issue("localhost"), None, "http2 = true", 502, Some("http2 = false")),
         (ours.issue("elsewhere.test"), None, "", 502, Some("tls_failed")),
         (other.issue("localhost"), None, "", 502, Some("name that in ca_file")),
+        (ours.itself(), None, "", 502, Some("CA:FALSE")),
     ] {
         let upstream = Upstream::with_tls(server.acceptor(&[], clients)).serving(|_| answer());
         let tap = setup(&ours, format!("{upstream}ca_file = 'ca.pem'\n{keys}")).start();

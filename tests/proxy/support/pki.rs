@@ -40,6 +40,11 @@ impl Authority {
         Identity { cert: params.signed_by(&key, &self.0).unwrap().pem(), key: key.serialize_pem() }
     }
 
+    /// Its own certificate as a server's, which is what `openssl req -x509` makes.
+    pub fn itself(&self) -> Identity {
+        Identity { cert: self.pem(), key: self.0.key().serialize_pem() }
+    }
+
     /// Secures a connection to `localhost`, trusting only this authority.
     pub async fn secure(
         &self,
